@@ -1,0 +1,27 @@
+"""Stream a JAX function that was written over whole sequences: exactly, or not at all."""
+
+from pulsejax import testing
+from pulsejax._errors import PulsifyError, Reason
+from pulsejax._functions import Hits, diag_gather, nonzero
+from pulsejax._lower.program import Flag, State
+from pulsejax._rules.extension import Window, register_rule
+from pulsejax._runtime.model import Model
+from pulsejax._runtime.pulsed import Pulsed, pulsify
+from pulsejax._runtime.stream import Stream
+
+__all__ = [
+    "Flag",
+    "Hits",
+    "Model",
+    "Pulsed",
+    "PulsifyError",
+    "Reason",
+    "State",
+    "Stream",
+    "Window",
+    "diag_gather",
+    "nonzero",
+    "pulsify",
+    "register_rule",
+    "testing",
+]

@@ -1,0 +1,1 @@
+"""Exact integer arithmetic on positions and lengths. Nothing here knows JAX."""

@@ -1,0 +1,132 @@
+"""Reshapes whose strides depend on T, such as `[T, 2T] -> [2T, T]` or `[B, T] -> [B * T]`.
+
+No tile of such a result is a tile of its operand. But what follows usually undoes the mixing, so the index maps of
+everything that only moves data are composed, and the composition is streamed. This is how the skew trick folds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from pulsejax._errors import PulsifyError, Reason
+from pulsejax._index.coords import Shape, coordinates, flat_index, inside
+from pulsejax._index.expr import Size, both, either
+from pulsejax._index.polynomial import divide
+from pulsejax._index.solve import possible
+from pulsejax._plan.ops import Index, Map
+from pulsejax._plan.values import Meaning, Need, Op, Value, ancestors
+from pulsejax._trace.graph import Eqn
+
+if TYPE_CHECKING:
+    from pulsejax._plan.builder import Builder
+
+Groups = Sequence[tuple[Sequence[int], Sequence[int]]]  # operand axes and result axes that hold the same elements
+
+
+class Mix(Op):
+    """A reshape that cannot be computed by tiles.
+
+    If it is `[B, T] -> [B * T]`, `interleaved` holds the same frames in the order `[T * B]`, and `batch` is B.
+    """
+
+    def __init__(self, source: Value, groups: Groups, interleaved: Value | None, batch: int) -> None:
+        self.source, self.groups, self.interleaved, self.batch = source, groups, interleaved, batch
+        self.needs = [Need(source, coordinates(source.shape, "r"))]
+
+
+def mix(b: Builder, source: Value, shape: Shape, groups: Groups, twin: Value | None = None, batch: int = 0) -> Value:
+    value = b.add(Mix(source, groups, twin, batch), shape, source.dtype, Meaning())
+    b.tangled.add(value)
+    return value
+
+
+def _unflatten(flat: Size, sizes: Sequence[Size], given: Size) -> list[tuple[Size, list[Size]]] | None:
+    if len(sizes) <= 1:
+        return [(1, [flat] * len(sizes))]
+    cases = divide(flat, sizes[-1], given)
+    found = []
+    for when, quotient, remainder in cases or ():
+        outer = _unflatten(quotient, sizes[:-1], both(given, when))
+        if outer is None:
+            return None
+        found += [(both(when, also), [*index, remainder]) for also, index in outer]
+    return None if cases is None else found
+
+
+def _locate(b: Builder, value: Value, index: Shape, when: Size, given: Size) -> Iterator[Need]:
+    """The elements of untangled values that `value[index]` copies."""
+    op = value.op
+    if value not in b.tangled or isinstance(op, Index) or not value.timed:
+        yield Need(value, index, when)
+        return
+    if not isinstance(op, Mix):
+        if not op.moves:
+            raise _cannot(b, value)
+        for need in value.needs_at(index):
+            if possible(given, when, need.when):
+                yield from _locate(b, need.value, need.where, both(when, need.when), given)
+        return
+    cases: list[tuple[Size, dict[int, Size]]] = [(when, {})]
+    for old, new in op.groups:
+        flat = flat_index([index[axis] for axis in new], [value.shape[axis] for axis in new])
+        split = _unflatten(flat, [op.source.shape[axis] for axis in old], both(given, when))
+        if split is None:
+            raise _cannot(b, value)
+        cases = [(both(a, c), axes | dict(zip(old, part, strict=True))) for a, axes in cases for c, part in split]
+    for case, axes in cases:
+        yield from _locate(b, op.source, tuple(axes.get(axis, 0) for axis in range(len(op.source.shape))), case, given)
+
+
+def _cannot(b: Builder, value: Value) -> PulsifyError:
+    return PulsifyError(
+        "this reshape spreads each frame over the whole result, and what follows does not gather them again.",
+        Reason.FUTURE,
+        [value.line, b.eqn and b.eqn.line],
+        "Transpose so that time comes first among the axes that are merged or split.",
+    )
+
+
+def untangle(b: Builder, value: Value) -> Value:
+    user, given = b.eqn, both(b.domain.condition, inside(value.coords, value.shape))
+    regions: dict[tuple[Value, Shape], Size] = {}
+    for source, where, when in _locate(b, value, value.coords, 1, given):
+        regions[source, where] = either(regions.get((source, where), 0), when)
+    b.eqn = value.eqn
+    branches = [(when, b.view(source, value.shape, where)) for (source, where), when in regions.items()]
+    if possible(given, rest := 1 - either(*regions.values())):
+        branches.append((rest, b.zeros((), value.dtype)))
+    result = b.choose(value.shape, [(1, branches[0][1])] if len(branches) == 1 else branches)
+    b.eqn = user
+    return result
+
+
+def on_interleaved(b: Builder, eqn: Eqn, operands: list[Value]) -> list[Value] | None:
+    """Per-frame work does not mind the order of frames, so after `[B, T] -> [B * T]` it runs on `[T * B]`."""
+    streams = [x for x in operands if x.axes and not _is_even(x)]
+    batches = {x.op.batch if isinstance(x.op, Mix) else 0 for x in streams}
+    sizes = {tuple(n for n in x.shape if not isinstance(n, int)) for x in [*streams, *eqn.outputs]}
+    if len(batches) != 1 or len(sizes) != 1 or not (batch := batches.pop()):
+        return None
+    twins = [x.op.interleaved if isinstance(x.op, Mix) and x.op.interleaved else x for x in operands]
+    results = b.apply(eqn, twins)
+    made = ancestors(results, through=lambda value: value not in twins)
+    if any(not isinstance(x.op, Map) for x in made if x not in twins and x.timed):
+        return None
+    return [refold(b, x, batch) for x in results]
+
+
+def _is_even(x: Value) -> bool:
+    """Whether every frame of `x` is the same."""
+    sources = ancestors([x], through=lambda value: bool(value.axes))
+    return not x.data and all(isinstance(s.op, Map) and s.op.moves for s in sources if s.axes)
+
+
+def refold(b: Builder, interleaved: Value, batch: int) -> Value:
+    """From the order `[T * B]` back to `[B * T]`."""
+    (axis,), shape = interleaved.axes, interleaved.shape
+    split = (*shape[:axis], batch, shape[axis] // batch, *shape[axis + 1 :])
+    xs = coordinates(split)
+    source = b.view(interleaved, split, [*xs[:axis], xs[axis + 1] * batch + xs[axis], *xs[axis + 2 :]])
+    groups = [([a + (a > axis)] if a != axis else [a, a + 1], [a]) for a in range(len(shape))]
+    return mix(b, source, shape, groups, interleaved, batch)

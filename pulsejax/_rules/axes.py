@@ -1,0 +1,188 @@
+"""Operations that rearrange, or work along, axes other than time, and reshapes that split or merge time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from pulsejax._errors import Reason
+from pulsejax._index.coords import Shape, at_length, coordinates, flat_index, time_axes
+from pulsejax._index.expr import Expr, Size
+from pulsejax._plan import tangle
+from pulsejax._plan.builder import Builder, rule
+from pulsejax._plan.ops import Map
+from pulsejax._plan.values import Meaning, Need, Value
+from pulsejax._trace.graph import Eqn
+from pulsejax._trace.run import rebind
+
+
+def rearranged(b: Builder, apply: Callable[..., Any], x: Value, shape: Shape, where: Sequence[Size]) -> Value:
+    """`x[where]`, which `apply(tile_shape, tile)` computes because every frame stays in place."""
+    return b.add(Map(apply, [Need(x, tuple(where))], moves=True), shape, x.dtype)
+
+
+@rule("iota", "Streams: a position value.", symbolic=True)
+def _iota(b: Builder, eqn: Eqn) -> Value:
+    (out,), axis = eqn.outputs, eqn.params["dimension"]
+    narrow = jnp.dtype(out.dtype).itemsize < 4 or jnp.issubdtype(out.dtype, jnp.complexfloating)
+    if not eqn.varies:
+        op = Map(lambda shape: lax.broadcasted_iota(out.dtype, shape, axis), [])
+        return b.add(op, out.shape, out.dtype, Meaning(None if narrow else coordinates(out.shape)[axis]))
+    positions = b.index(coordinates(out.shape)[axis], out.shape, "int32" if narrow else out.dtype)
+    return b.pointwise(lambda x: x.astype(out.dtype), positions, dtype=out.dtype) if narrow else positions
+
+
+@rule("empty empty2", "Streams, as zeros.")
+def _empty(b: Builder, eqn: Eqn) -> Value:
+    return b.zeros(eqn.outputs[0].shape, eqn.outputs[0].dtype)
+
+
+def broadcast(b: Builder, x: Value, shape: Shape, dims: Sequence[int]) -> Value:
+    if shape == x.shape:
+        return x
+    where = [0 if n == 1 else coordinates(shape)[axis] for n, axis in zip(x.shape, dims, strict=True)]
+    return rearranged(b, lambda shape, tile: lax.broadcast_in_dim(tile, shape, dims), x, shape, where)
+
+
+@rule("broadcast_in_dim", "Streams.", moves=True)
+def _broadcast(b: Builder, eqn: Eqn, x: Value) -> Value:
+    return broadcast(b, x, eqn.outputs[0].shape, eqn.params["broadcast_dimensions"])
+
+
+def transpose(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    if list(order) == sorted(order):
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    where = [coordinates(shape)[list(order).index(axis)] for axis in range(len(order))]
+    return rearranged(b, lambda _, tile: lax.transpose(tile, order), x, shape, where)
+
+
+@rule("transpose", "Streams.", moves=True)
+def _transpose(b: Builder, eqn: Eqn, x: Value) -> Value:
+    return transpose(b, x, eqn.params["permutation"])
+
+
+@rule(
+    "reshape squeeze",
+    "Streams, splitting or merging time too. One that spreads frames apart streams if later moves gather them again.",
+    moves=True,
+)
+def _reshape(b: Builder, eqn: Eqn, x: Value) -> Value:
+    if eqn.name == "reshape" and eqn.params["dimensions"] is not None:
+        x = transpose(b, x, eqn.params["dimensions"])
+    return reshape(b, x, eqn.outputs[0].shape)
+
+
+def reshape(b: Builder, x: Value, shape: Shape) -> Value:
+    if shape == x.shape:
+        return x
+    groups = _groups(b, x.shape, shape)
+    sides = [([x.shape[axis] for axis in old], [shape[axis] for axis in new]) for old, new in groups]
+    if any(time_axes(tuple(sizes[1:])) for pair in sides for sizes in pair):
+        return _mix(b, x, shape, groups)
+    where = _source_index(x.shape, shape, groups)
+    if any(time_axes(tuple(old)) and len(old) + len(new) > 2 for old, new in sides):
+        return b.view(x, shape, where)
+    return rearranged(b, lambda shape, tile: lax.reshape(tile, shape), x, shape, where)
+
+
+def _groups(b: Builder, old: Shape, new: Shape) -> tangle.Groups:
+    """The shortest runs of axes that hold the same elements before and after."""
+    lengths = [b.domain.nearest(b.domain.shortest + n, 1) for n in (1_000_003, 1_999_993, 3_000_017)]
+
+    def counts(shape: Shape, axes: list[int]) -> list[int]:
+        return [math.prod(at_length(shape[axis], n) for axis in axes) for n in lengths]
+
+    left, right = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
+    groups = []
+    while left and right:
+        taken, given = [left.pop(0)], [right.pop(0)]
+        while (ours := counts(old, taken)) != (theirs := counts(new, given)) and (left or right):
+            side, rest = (taken, left) if left and (ours < theirs or not right) else (given, right)
+            side.append(rest.pop(0))
+        groups.append((taken, given))
+    return groups
+
+
+def _source_index(old: Shape, new: Shape, groups: tangle.Groups) -> list[Size]:
+    where: list[Size] = [0] * len(old)
+    for taken, given in groups:
+        flat = flat_index([coordinates(new)[axis] for axis in given], [new[axis] for axis in given])
+        for axis in reversed(taken[1:]):
+            size = old[axis]
+            assert isinstance(size, int)
+            where[axis], flat = flat % size, flat // size
+        where[taken[0]] = flat
+    return where
+
+
+def _mix(b: Builder, x: Value, shape: Shape, groups: tangle.Groups) -> Value:
+    if len(x.axes) == 1 and x not in b.tangled:
+        taken, given = next(group for group in groups if x.axes[0] in group[0])
+        if len(given) == 1 and taken[-1] == x.axes[0]:
+            order = [axis for axis in range(len(x.shape)) if axis != taken[-1]]
+            order.insert(taken[0], taken[-1])
+            batch = math.prod(n for axis in taken if isinstance(n := x.shape[axis], int))
+            return tangle.mix(b, x, shape, groups, reshape(b, transpose(b, x, order), shape), batch)
+    return tangle.mix(b, x, shape, groups)
+
+
+def per_frame(b: Builder, eqn: Eqn, operands: Sequence[Value], apply: Callable[..., Sequence[Any]]) -> list[Value]:
+    """Results of `apply(tile_sizes, *tiles)`, where the k-th time axis of every operand is the k-th of every result."""
+    outs = eqn.outputs
+    shape = outs[0].shape if len(outs) == 1 else tuple(n for n in outs[0].shape if isinstance(n, Expr))
+    times = [coordinates(shape)[axis] for axis in time_axes(shape)]
+    needs = []
+    for x in operands:
+        if x.axes and [x.shape[axis] for axis in x.axes] != [shape[axis] for axis in time_axes(shape)]:
+            raise b.refusal(f"the time axes of {eqn.name} do not line up.", Reason.NO_RULE, "Split the call.")
+        placed = dict(zip(x.axes, times, strict=False))
+        needs.append(Need(x, tuple(placed.get(axis, r) for axis, r in enumerate(coordinates(x.shape, "r")))))
+
+    def run(tile: tuple[int, ...], *xs: Any) -> Any:
+        results = apply([tile[axis] for axis in time_axes(shape)], *xs)
+        return results[0] if len(outs) == 1 else tuple(results)
+
+    value = b.add(Map(run, needs), shape, outs[0].dtype if len(outs) == 1 else None)
+    return [value] if len(outs) == 1 else b.results(value, outs)
+
+
+def off_time(b: Builder, eqn: Eqn, operands: Sequence[Value], axes: Sequence[int], advice: str) -> list[Value]:
+    """An operation that works along `axes`, none of which may be time."""
+    for x in operands:
+        if set(x.axes) & {axis + len(x.shape) * (axis < 0) for axis in axes}:
+            raise b.refusal(f"{eqn.name} along time makes every frame depend on all the others.", Reason.FUTURE, advice)
+    return per_frame(b, eqn, operands, lambda _, *xs: rebind(eqn, xs))
+
+
+@rule("sort top_k approx_top_k", "Streams within a frame. Along time it needs the whole future.")
+def _order(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
+    axis = next(eqn.params[key] for key in ("dimension", "axis", "reduction_dimension") if key in eqn.params)
+    return off_time(b, eqn, operands, [axis], "Cut the signal into frames, and sort within each.")
+
+
+@rule("fft", "Streams within a frame. Along time it needs the whole future.")
+def _fft(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
+    axes = range(-len(eqn.params["fft_lengths"]), 0)
+    return off_time(b, eqn, [x], axes, "Cut the signal into frames first (an STFT), or filter with a convolution.")
+
+
+@rule("bitcast_convert_type", "Streams.")
+def _bitcast(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
+    return off_time(b, eqn, [x], [], "")
+
+
+@rule(
+    """cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu lu_pivots_to_permutation ormqr qr
+    schur svd symmetric_product triangular_solve tridiagonal tridiagonal_solve""",
+    "Streams with time as a batch axis. On a matrix that spans time it needs the whole future.",
+)
+def _linear_algebra(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
+    matrix = max(operands, key=lambda x: len(x.shape))
+    inner = 1 if eqn.name == "lu_pivots_to_permutation" else 2
+    if eqn.name == "triangular_solve" and not operands[0].axes:  # one matrix, and a right-hand side for each frame
+        return off_time(b, eqn, operands, [-2 if eqn.params["left_side"] else -1], "Put time on the other side.")
+    axes = range(len(matrix.shape) - inner, len(matrix.shape))
+    return off_time(b, eqn, operands, axes, "Factor one small matrix per frame, with time as a batch axis.")

@@ -1,0 +1,184 @@
+"""Gather and scatter. Each operand axis gets an index expression; what happens next depends on what those mean."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pulsejax._errors import Reason
+from pulsejax._index.coords import Shape, T, at, coordinates, inside, time_axes
+from pulsejax._index.expr import Size, both, cells, clip, mentions, within
+from pulsejax._index.solve import simplify
+from pulsejax._plan.builder import Builder, rule
+from pulsejax._plan.ops import Map
+from pulsejax._plan.recurrence import Final, Recurrence, along, recur
+from pulsejax._plan.scatter import Scatter
+from pulsejax._plan.values import Need, Value
+from pulsejax._rules.movement import scalar
+from pulsejax._trace.graph import Eqn
+from pulsejax._trace.run import rebind
+
+_FILL = lax.GatherScatterMode.FILL_OR_DROP
+_CLIP = lax.GatherScatterMode.CLIP
+
+
+class _Access:
+    """Where in `x` each element of an array of windows, of shape `shape`, lies.
+
+    For some axes of `x`, `windows` gives the axis of `shape` that runs along it within a window, `starts` the
+    window's first position, and `batched` the position on a batch axis.
+    """
+
+    def __init__(
+        self,
+        b: Builder,
+        x: Value,
+        shape: Shape,
+        windows: dict[int, int],
+        starts: dict[int, Size],
+        batched: dict[int, Size],
+    ) -> None:
+        xs, given = coordinates(shape), both(b.domain.condition, inside(coordinates(shape), shape))
+        offsets = [xs[windows[axis]] if axis in windows else 0 for axis in range(len(x.shape))]
+        sizes = [shape[windows[axis]] if axis in windows else 1 for axis in range(len(x.shape))]
+        starts = {axis: simplify(b.refine(start), given) for axis, start in starts.items()}
+        room = {axis: x.shape[axis] - sizes[axis] for axis in starts}
+        self.in_range = simplify(both(*(within(start, 0, room[axis] + 1) for axis, start in starts.items())), given)
+        self.exact = [starts.get(axis, batched.get(axis, 0)) + offset for axis, offset in enumerate(offsets)]
+        self.clipped = [
+            simplify(clip(starts[axis], 0, room[axis]), given) + offsets[axis] if axis in starts else e
+            for axis, e in enumerate(self.exact)
+        ]
+        # Frames stay in place if time is carried along, by a whole window or as a batch axis.
+        times = {xs[axis]: shape[axis] for axis in time_axes(shape)}
+        self.in_place = all(times.get(self.clipped[axis]) is x.shape[axis] for axis in x.axes)
+        self.indexes_time = any(axis in starts for axis in x.axes)
+        self.from_data = any(cells(start) for start in starts.values())
+
+
+def _indexed(b: Builder, x: Value, indices: Value, shape: Shape, dims: Sequence[Any]) -> tuple[_Access, Need]:
+    """The access that gather or scatter dimension numbers describe, and the need for the indices."""
+    window_axes, collapsed, index_map, x_batch, index_batch = dims
+    position = [c for axis, c in enumerate(coordinates(shape)) if axis not in window_axes]
+    sliced = [axis for axis in range(len(x.shape)) if axis not in (*collapsed, *x_batch)]
+    form = indices.meaning.form
+    assert form is not None
+    starts = {axis: at(form, indices.shape, [*position, k]) for k, axis in enumerate(index_map)}
+    batched = {axis: position[k] for axis, k in zip(x_batch, index_batch, strict=True)}
+    access = _Access(b, x, shape, dict(zip(sliced, window_axes, strict=True)), starts, batched)
+    return access, Need(indices, (*position, coordinates(indices.shape, "r")[-1]))
+
+
+def _frame_need(x: Value, access: _Access) -> Need:
+    free = coordinates(x.shape, "s")
+    return Need(x, tuple(free[axis] if cells(e) or mentions(e, T) else e for axis, e in enumerate(access.clipped)))
+
+
+def _tile_sizes(sizes: Sequence[Size], tile: Any) -> tuple[int, ...]:
+    return tuple(n if isinstance(n, int) else tile.shape[axis] for axis, n in enumerate(sizes))
+
+
+def _whole_windows(x: Value, sizes: Sequence[Size]) -> bool:
+    return all(isinstance(n, int) or n is x.shape[axis] for axis, n in enumerate(sizes))
+
+
+_SUMMARY = "Streams within a frame. Along time, indices must be positions, or data whose reach is provably bounded."
+
+
+@rule("gather", _SUMMARY)
+def _gather(b: Builder, eqn: Eqn, x: Value, indices: Value) -> Value:
+    p, (out,) = eqn.params, eqn.outputs
+    access, index_need = _indexed(b, x, indices, out.shape, p["dimension_numbers"])
+    along_time = access.indexes_time or not access.in_place or not _whole_windows(x, p["slice_sizes"])
+    if not along_time and (access.from_data or not indices.timed):
+
+        def apply(_: Any, tile: Any, index: Any) -> Any:
+            return rebind(eqn, [tile, index], slice_sizes=_tile_sizes(p["slice_sizes"], tile))[0]
+
+        return b.add(Map(apply, [_frame_need(x, access), index_need]), out.shape, out.dtype)
+    fill = p["fill_value"] if p["mode"] == _FILL else None
+    if not x.axes and not access.from_data and p["mode"] != _CLIP and (fill is None or fill != fill):
+        b.require(access.in_range, out.shape)  # a position table that runs out
+    taken = b.view(x, out.shape, access.clipped)
+    if p["mode"] != _FILL or access.in_range == 1:
+        return taken
+    return _where(b, access.in_range, taken, scalar(b, fill, out.dtype))
+
+
+def _where(b: Builder, when: Size, x: Value, otherwise: Value) -> Value:
+    if not cells(when):
+        return b.choose(x.shape, [(when, x), (1 - when, otherwise)])
+    return b.pointwise(jnp.where, b.computed(when, x.shape), x, otherwise, dtype=x.dtype)
+
+
+def _window_at(b: Builder, x: Value, shape: Shape, starts: Sequence[Value]) -> _Access:
+    forms = {axis: start.meaning.form for axis, start in enumerate(starts) if start.meaning.form is not None}
+    return _Access(b, x, shape, {axis: axis for axis in forms}, forms, {})
+
+
+@rule("dynamic_slice", _SUMMARY)
+def _dynamic_slice(b: Builder, eqn: Eqn, x: Value, *starts: Value) -> Value:
+    shape = eqn.outputs[0].shape
+    access = _window_at(b, x, shape, starts)
+    if not (access.in_place and _whole_windows(x, shape)):
+        return b.view(x, shape, access.clipped)
+    needs = [_frame_need(x, access), *(Need(start, ()) for start in starts)]
+    return b.add(Map(lambda sizes, tile, *at: lax.dynamic_slice(tile, at, sizes), needs), shape, x.dtype)
+
+
+@rule("dynamic_update_slice", _SUMMARY)
+def _dynamic_update_slice(b: Builder, eqn: Eqn, x: Value, updates: Value, *starts: Value) -> Value:
+    return _scattered(b, "set", x, updates, _window_at(b, x, updates.shape, starts).clipped, 1)
+
+
+_COMBINERS = {
+    "scatter": "set",
+    "scatter-add": "add",
+    "scatter-sub": "subtract",
+    "scatter-mul": "multiply",
+    "scatter-min": "min",
+    "scatter-max": "max",
+}
+
+
+@rule(" ".join(_COMBINERS), _SUMMARY)
+def _scatter(b: Builder, eqn: Eqn, x: Value, indices: Value, updates: Value) -> Value:
+    access, index_need = _indexed(b, x, indices, updates.shape, eqn.params["dimension_numbers"])
+    if access.in_place and not access.indexes_time and len(updates.axes) == len(x.axes):
+        # Each time axis of the updates is one of the result's, under another name.
+        own = {access.clipped[axis]: x.coords[axis] for axis in x.axes}
+        needs = [Need(x, x.coords)]
+        for y, where in ((indices, index_need.where), (updates, updates.coords)):
+            needs.append(Need(y, tuple(own.get(e, r) for e, r in zip(where, coordinates(y.shape, "r"), strict=True))))
+        return b.add(Map(lambda _, *tiles: rebind(eqn, tiles)[0], needs), x.shape, x.dtype)
+    if eqn.name == "scatter" and eqn.params["update_jaxpr"] is not None and eqn.params["update_jaxpr"].eqns:
+        raise b.refusal(".at[].apply along time.", Reason.NO_RULE, "Use jnp.where with a mask of positions.")
+    clips = eqn.params["mode"] == _CLIP
+    where, when = (access.clipped, 1) if clips else (access.exact, access.in_range)
+    return _scattered(b, _COMBINERS[eqn.name], x, updates, where, when)
+
+
+def _scattered(b: Builder, combine: str, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
+    if 0 in updates.shape:
+        return x
+    if not x.axes and updates.axes:
+        return _into_bins(b, combine, x, updates, where, when)
+    (when, *index), data = b.with_data([when, *where], updates.shape)
+    return b.add(Scatter(combine, x, updates, tuple(index), when, data), x.shape, x.dtype)
+
+
+def _into_bins(b: Builder, combine: str, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
+    """Updates from all of time into a fixed array, as in a histogram: a summary."""
+    if len(updates.axes) > 1:
+        raise b.refusal("scatter of attention scores.", Reason.NO_RULE, "Reduce over one time axis first.")
+    (axis,) = updates.axes
+    grids = [b.computed(e, updates.shape) for e in (when, *where)]
+
+    def advance(carry: Any, real: Any, _: Any, tile: Any, wanted: Any, *index: Any) -> Any:
+        first = jnp.where(along(real, axis, tile) & (wanted != 0), index[0], np.iinfo(np.int32).max)
+        return ((getattr(carry[0].at[(first, *index[1:])], combine)(tile, mode="drop"),),)
+
+    op = Recurrence([x, updates, *grids], updates.shape[axis], [x], advance, lambda first, *_: (first,))
+    return b.add(Final(recur(b, op), lambda carry: carry[0]), x.shape, x.dtype)

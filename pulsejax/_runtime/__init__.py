@@ -1,0 +1,1 @@
+"""What users hold: `pulsify`, the bound model, live streams and pools."""

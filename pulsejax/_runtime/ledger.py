@@ -1,0 +1,80 @@
+"""The host's side of one live stream: input that is waiting, and which output frames are real."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pulsejax._plan.values import Span
+from pulsejax._runtime.planned import Output, Planned, trimmed_hits
+
+
+class Ledger:
+    """Lengths are in the plan's units."""
+
+    def __init__(self, planned: Planned) -> None:
+        self.planned, self.ports, self.pulse = planned, planned.signature.ports, planned.plan.pulse
+        self.stepped = 0
+        self.waiting = 0
+        self.pending = [np.zeros(port.shape, port.dtype) for port in self.ports]
+
+    def accept(self, pieces: tuple[Any, ...]) -> tuple[list[Any], int]:
+        """Check a push. Nothing has changed if this raises."""
+        arrays, length = self.planned.signature.accept(pieces, on_host=True)
+        self.planned.check_length(self.stepped + self.waiting + length, ended=False)
+        return arrays, length
+
+    def add(self, arrays: Sequence[Any], length: int) -> None:
+        # Always a copy: callers such as audio callbacks reuse their buffers.
+        pairs = zip(self.ports, self.pending, arrays, strict=True)
+        self.pending = [np.concatenate([old, new], port.axis) for port, old, new in pairs]
+        self.waiting += length
+
+    @property
+    def is_short(self) -> bool:
+        return self.stepped + self.waiting < self.planned.plan.domain.shortest
+
+    @property
+    def ready(self) -> int:
+        """The whole pulses that can be stepped."""
+        return 0 if self.is_short else self.waiting // self.pulse
+
+    def take(self, pulses: int) -> list[Any]:
+        length = pulses * self.pulse
+        chunks = [port.frames(x, 0, length) for port, x in zip(self.ports, self.pending, strict=True)]
+        self.pending = [port.frames(x, length, None) for port, x in zip(self.ports, self.pending, strict=True)]
+        self.stepped, self.waiting = self.stepped + length, self.waiting - length
+        return chunks
+
+    def last_pulse(self) -> list[Any]:
+        chunks = [np.zeros(port.sized(self.pulse), port.dtype) for port in self.ports]
+        for port, chunk, x in zip(self.ports, chunks, self.pending, strict=True):
+            port.frames(chunk, 0, self.waiting)[...] = x
+        return chunks
+
+    def emit(self, steps: Sequence[Sequence[Any]], since: int) -> Any:
+        """The real frames in the outputs of `steps`, which began when `since` had been stepped."""
+        results: list[Any] = []
+        for k, (out, x) in enumerate(zip(self.planned.outputs, self.planned.plan.outputs, strict=True)):
+            if out.axis is None:
+                results.append(None)
+                continue
+            parts = [step[k] for step in steps] or [np.zeros(x.tile_shape((Span(0, 0),)), x.dtype)]
+            results.append(self._real(out, np.concatenate(parts, out.axis), since, None))
+        return self.planned.out_tree.unflatten(results)
+
+    def emit_end(self, results: Sequence[Any]) -> Any:
+        pairs = zip(self.planned.outputs, map(np.array, results), strict=True)
+        length = self.stepped + self.waiting
+        real = [y if out.axis is None else self._real(out, y, self.stepped, out.length(length)) for out, y in pairs]
+        return self.planned.out_tree.unflatten(real)
+
+    def emit_offline(self, weights: Sequence[Any]) -> Any:
+        pairs = zip(self.planned.outputs, map(np.array, self.planned.offline(weights, self.pending)), strict=True)
+        return self.planned.out_tree.unflatten([trimmed_hits(y, 0, 0) if out.lists_hits else y for out, y in pairs])
+
+    def _real(self, out: Output, y: np.ndarray, since: int, total: int | None) -> np.ndarray:
+        assert out.axis is not None
+        first = since // self.pulse * out.rate - out.delay
+        y = y[(slice(None),) * out.axis + (slice(max(-first, 0), None if total is None else total - first),)]
+        return trimmed_hits(y, out.axis, max(first, 0)) if out.lists_hits else y

@@ -1,0 +1,149 @@
+"""A function bound to its weights."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax._errors import PulsifyError
+from pulsejax._functions import hits
+from pulsejax._lower.program import Program, State
+from pulsejax._plan.ops import where
+from pulsejax._plan.recurrence import along
+from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.stream import Stream
+
+
+@jax.tree_util.register_pytree_node_class
+class Model:
+    """What `pulsed.bind` returns. It is a pytree whose leaves, the prepared weights, are private.
+
+    Properties that are per output mirror the function's result, with None for an output that has no time axis.
+    """
+
+    def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
+        self._planned, self._program = planned, program
+        self._weights, self._originals = list(weights), list(originals)
+
+    @classmethod
+    def bound(cls, planned: Planned, weights: Sequence[Any]) -> Model:
+        # NumPy arrays can change under us, and a short stream needs the weights again when it closes.
+        weights = [jnp.array(x) if isinstance(x, (np.ndarray, np.generic)) else x for x in weights]
+        return cls(planned, planned.program(jax.default_backend()), planned.prepared(weights), weights)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Planned, Program]]:
+        return (self._weights, self._originals), (self._planned, self._program)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Planned, Program], leaves: Sequence[Any]) -> Model:
+        return cls(*static, *leaves)
+
+    def __repr__(self) -> str:
+        return f"Model(pulse={self._planned.plan.pulse * self._planned.unit}, delay={self.delay})"
+
+    @property
+    def out_axes(self) -> Any:
+        """Per output: its time axis."""
+        return self._planned.per_output(lambda out: out.axis)
+
+    @property
+    def out_pulse(self) -> Any:
+        """Per output: its frames per step."""
+        return self._planned.per_output(lambda out: out.rate)
+
+    @property
+    def delay(self) -> Any:
+        """Per output: the leading frames of the joined steps to drop."""
+        return self._planned.per_output(lambda out: out.delay)
+
+    def out_length(self, length: Any) -> Any:
+        """Per output: its real frames for `length` input frames, which may be traced."""
+        return self._planned.per_output(lambda out: out.length(length // self._planned.unit))
+
+    @property
+    def min_length(self) -> int:
+        """Below this length the function takes another path offline, and `end` sets `Flag.TOO_SHORT`."""
+        return self._planned.plan.domain.shortest * self._planned.unit
+
+    @property
+    def max_length(self) -> int | None:
+        """The most frames that a stream may have, or None if it may run for ever."""
+        return self._planned.max_length
+
+    def init(self) -> State:
+        """The state of a new stream."""
+        return self._program.init(self._weights)
+
+    def step(self, state: State, *chunks: Any) -> tuple[State, Any]:
+        """Take one pulse of each streamed argument, or any whole number of pulses at once. Pure."""
+        arrays, length = self._planned.signature.accept(chunks, on_host=False)
+        state, results = self._program.step(self._weights, self._checked(state), arrays, self._pulses(length))
+        return state, self._listed(results)
+
+    def end(self, state: State, *chunks: Any, length: Any, return_state: bool = False) -> Any:
+        """Take a last pulse, of which `length` frames are real, and flush the tail. Pure; `length` may be traced.
+
+        With `return_state` the result is `(state, outputs)`, so that the flags which the end sets can be read.
+        """
+        arrays, size = self._planned.signature.accept(chunks, on_host=False)
+        unit, first = self._planned.unit, jax.tree.leaves(length)[0]
+        if not jnp.issubdtype(jnp.result_type(first), jnp.integer) or jnp.ndim(first):
+            raise PulsifyError(f"length must be an integer, not {first!r}.")
+        if isinstance(first, jax.core.Tracer):
+            rest = jnp.where(first % unit == 0, first // unit, -1).astype(np.int32)
+        elif not 0 <= (rest := operator.index(first) // unit) <= size or first % unit:  # type: ignore[assignment]
+            raise PulsifyError(f"length must be from 0 to {size * unit}, in steps of {unit}, not {first}.")
+        state, results = self._program.end(self._weights, self._checked(state), arrays, rest, self._pulses(size))
+        return (state, self._listed(results)) if return_state else self._listed(results)
+
+    def check(self, state: State) -> None:
+        """Raise `PulsifyError` if a flag is set in `state`, or in any row of a batch of states."""
+        self._planned.raise_for(int(np.bitwise_or.reduce(np.ravel(state.flags))))
+
+    def hold(self, state: State, earlier: State, rows: Any) -> State:
+        """A batch of states, in which the `rows` (a boolean mask) stay as they were `earlier`. Pure."""
+        return jax.tree.map(lambda new, old: where(along(jnp.asarray(rows), 0, new), old, new), state, earlier)
+
+    def reset(self, state: State, rows: Any) -> State:
+        """A batch of states, in which the `rows` (a boolean mask) start a new stream. Pure."""
+        return self.hold(state, self.init(), rows)
+
+    def stream(self, resume: str | os.PathLike[str] | None = None) -> Stream:
+        """A live stream, already compiled: a new one, or the one that `Stream.save` wrote to `resume`."""
+        return Stream(self._compiled, resume)
+
+    @functools.cached_property
+    def _compiled(self) -> Compiled:
+        if any(isinstance(x, jax.core.Tracer) for x in (*self._weights, *self._originals)):
+            raise PulsifyError("a live stream cannot start under jit, grad or vmap. Use init, step and end there.")
+        return Compiled(self._planned, self._program, self._weights, self._originals)
+
+    def _pulses(self, length: int) -> int:
+        pulse, unit = self._planned.plan.pulse, self._planned.unit
+        if length == 0 or length % pulse:
+            raise PulsifyError(
+                f"a chunk has {length * unit} frames, but step and end take whole pulses of {pulse * unit}.",
+                advice="Pad the last pulse and give end its length, or use model.stream() for pieces of any size.",
+            )
+        return length // pulse
+
+    def _checked(self, state: State) -> State:
+        expected = tuple(self._planned.plan.state_shapes.values())
+        found = [
+            [(x.shape, x.dtype) for x in jax.tree.leaves(tree)] for tree in (getattr(state, "buffers", ()), expected)
+        ]
+        if not isinstance(state, State) or found[0] != found[1] or np.shape(state.clock):
+            raise PulsifyError("this is not a state of this model. Start from model.init(), and vmap over a batch.")
+        return state
+
+    def _listed(self, results: Sequence[Any]) -> Any:
+        pairs = zip(self._planned.outputs, results, strict=True)
+        return self._planned.out_tree.unflatten([hits(y) if out.lists_hits else y for out, y in pairs])

@@ -1,0 +1,195 @@
+"""A function planned for one signature: everything that models with other weights can share."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pulsejax._rules  # noqa: F401
+from pulsejax import _compat
+from pulsejax._errors import PulsifyError, Reason
+from pulsejax._functions import NonzeroOutput
+from pulsejax._index.coords import T
+from pulsejax._index.expr import INF, Size, evaluate
+from pulsejax._lower.program import Flag, Program
+from pulsejax._plan.builder import Builder
+from pulsejax._plan.ops import Argument
+from pulsejax._plan.plan import BadPulse, Plan
+from pulsejax._plan.values import Span
+from pulsejax._runtime.signature import Signature
+from pulsejax._trace.graph import Graph
+from pulsejax._trace.match import matches, same_array
+from pulsejax._trace.sample import Domain, Sampler, Tracer
+from pulsejax._trace.source import raising_line
+from pulsejax._trace.substitutes import SUBSTITUTES
+
+
+class Output(NamedTuple):
+    """One output. `axis` is None if it has no time axis; then so are `rate` and `delay`."""
+
+    axis: int | None
+    rate: Any
+    delay: Any
+    size: Size
+    lists_hits: bool
+
+    def length(self, units: Any) -> Any:
+        frames = evaluate(self.size, {T.atom: units})
+        return frames * (frames > 0)
+
+
+class Planned:
+    def __init__(
+        self, signature: Signature, weights: Sequence[Any], example: int, max_length: int | None, length_multiple: int
+    ) -> None:
+        self.signature, self.unit = signature, signature.ports[0].unit
+        multiple = math.lcm(length_multiple, self.unit) // self.unit
+        longest = None if max_length is None else max(max_length // self.unit, 1)
+        self._trace = Tracer(signature.call, signature.types)
+        self._offline = jax.jit(lambda *arrays: signature.call(*arrays))
+        self._confirmed: set[int] = set()
+        refusals = []
+        for self.graph, domain in Sampler(self._trace, signature.pulse, multiple, longest, example).regimes():  # noqa: B020
+            try:
+                self.plan = self._plan(self.graph, domain, weights, cached=longest is not None)
+                break
+            except PulsifyError as refusal:
+                refusals.append(refusal)
+        else:
+            raise refusals[0]
+        self.outputs, self.out_tree = self._describe_outputs()
+        self.program = functools.cache(functools.partial(Program, self.plan))
+        self.whole: Any = None  # the jitted scan behind pulsed(x)
+
+    def prepared(self, weights: Sequence[Any]) -> list[Any]:
+        return self.program(jax.default_backend()).prepare(weights)
+
+    def _plan(self, graph: Graph, domain: Domain, weights: Sequence[Any], cached: bool) -> Plan:
+        b = Builder(domain, weights)
+        args = [b.add(Argument(k), v.shape, v.dtype) for k, v in enumerate(graph.inputs)]
+        try:
+            return Plan(b, args[len(weights) :], b.translate(graph, args), self.signature.pulse, cached)
+        except BadPulse as bad:
+            step, pulse = bad.multiple * self.unit, self.signature.pulse * self.unit
+            below = max(pulse // step, 1) * step
+            raise PulsifyError(
+                f"pulse={pulse} does not give {bad.value.name} a whole number of frames per step.",
+                Reason.PULSE,
+                [bad.value.line],
+                f"Use a multiple of {step}, such as pulse={below} or pulse={below + step}.",
+            ) from None
+
+    def _describe_outputs(self) -> tuple[list[Output], Any]:
+        plan = self.plan
+        marks, tree = jax.tree.flatten(self.graph.out_tree.unflatten(plan.outputs), is_leaf=_lists_hits)
+        outputs = []
+        for mark, x in zip(marks, plan.outputs, strict=True):
+            if _lists_hits(mark) and (not x.axes or math.prod(x.shape[: x.axes[0]]) != 1):  # type: ignore[arg-type]
+                raise PulsifyError(
+                    "pulsejax.nonzero lists hits in order of axis 0, which must be time.",
+                    Reason.FUTURE,
+                    [x.line],
+                    "Move time to the front of the mask. Within a frame, use jnp.nonzero(..., size=).",
+                )
+            if x.axes:
+                (axis,) = x.axes
+                outputs.append(Output(axis, plan.delays.rate(x), plan.out_delay[x], x.shape[axis], _lists_hits(mark)))
+            else:
+                outputs.append(Output(None, None, None, 0, False))
+        return outputs, tree
+
+    def per_output(self, read: Callable[[Output], Any]) -> Any:
+        return self.out_tree.unflatten([None if out.axis is None else read(out) for out in self.outputs])
+
+    @property
+    def is_reusable(self) -> bool:
+        """False if the function closes over values of an enclosing trace, which die with it."""
+        return not any(isinstance(v.constant, jax.core.Tracer) for v in self.graph.constants())
+
+    def suits(self, weights: Sequence[Any]) -> bool:
+        """Whether the stored masks and indices that the plan was derived from are unchanged."""
+        return all(same_array(array, weights[k]) for k, array in self.plan.pinned.items())
+
+    def confirm(self, length: int) -> None:
+        """Check that the function, at this very length, is the one that was planned."""
+        if length not in self._confirmed:
+            traced = self._trace(length)
+            if isinstance(traced, PulsifyError):
+                raise traced
+            if not matches(self.graph, traced, length):
+                raise PulsifyError(
+                    f"at length {length * self.unit} the function runs another program than at other lengths.",
+                    Reason.TRACE,
+                    advice="Remove the Python branch on the length: a stream could not follow it.",
+                )
+            self._confirmed.add(length)
+
+    def offline(self, weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        """The function itself, for an input shorter than `min_length`. Outputs that list hits come as masks."""
+        length = self.signature.length(arrays)
+        try:
+            with _compat.substituted(SUBSTITUTES):
+                return jax.tree.leaves(self._offline(*weights, *arrays))
+        except Exception as error:
+            if length == 0 and all(x.axes for x in self.plan.outputs):
+                return [jnp.zeros(x.tile_shape((Span(0, 0),)), x.dtype) for x in self.plan.outputs]
+            raise PulsifyError(
+                f"the function does not run on {length * self.unit} frames: {str(error).strip().partition(chr(10))[0]}",
+                lines=[raising_line(error)],
+                advice=f"It streams from {self.plan.domain.shortest * self.unit} frames on.",
+            ) from error
+
+    def check_length(self, length: int, ended: bool) -> None:
+        domain = self.plan.domain
+        if length > self.plan.longest:
+            self.raise_for(Flag.TOO_LONG, f"{length * self.unit} frames")
+        if ended and length >= domain.shortest and not domain.fits(length):
+            self.raise_for(Flag.BAD_LENGTH, f"{length * self.unit} frames")
+
+    def raise_for(self, flags: int, what: str = "the stream") -> None:
+        if flags:
+            raise PulsifyError(*self.explain_flags(flags, what))
+
+    def explain_flags(self, flags: int, what: str) -> tuple[str, Reason, list[Any], str]:
+        plan, unit = self.plan, self.unit
+        if flags & Flag.TOO_LONG:
+            problem = f"{what} would run past max_length={int(plan.longest) * unit}."
+            return problem, Reason.INPUT, [], "Close the stream and start another, or bind with a larger limit."
+        if flags & Flag.BAD_LENGTH:
+            rests = " or ".join(str(r * unit) for r in plan.domain.remainders)
+            wanted = f"a multiple of {plan.domain.modulus * unit}" + (f", plus {rests}" if rests != "0" else "")
+            problem = f"{what} cannot be the end: the length must be {wanted} (length_multiple)."
+            return (
+                problem,
+                Reason.INPUT,
+                [],
+                "Push the missing frames, padding if need be. A last pulse has 0 to pulse.",
+            )
+        if flags & Flag.TOO_SHORT:
+            problem = f"{what} ended before min_length={plan.domain.shortest * unit}."
+            return problem, Reason.INPUT, [], "Call the offline function on so short an input; Stream.close does that."
+        return (
+            "a query saw no key, so under a finite mask fill it averages the whole sequence.",
+            Reason.FUTURE,
+            [x.line for x in plan.checks][:3],
+            "Let every query see itself, or mask the weights again after the softmax.",
+        )
+
+    @property
+    def max_length(self) -> int | None:
+        return None if self.plan.longest == INF else int(self.plan.longest) * self.unit
+
+
+def _lists_hits(x: Any) -> bool:
+    return isinstance(x, NonzeroOutput)
+
+
+def trimmed_hits(mask: np.ndarray, axis: int, first: int) -> np.ndarray:
+    """The coordinates of a mask's hits, when its first frame is frame `first` of the stream."""
+    found = np.argwhere(mask).astype(np.int64)
+    found[:, axis] += first
+    return found

@@ -1,0 +1,111 @@
+"""`pulsify`, and what it returns."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+import jax
+
+from pulsejax._errors import PulsifyError, Reason
+from pulsejax._runtime.model import Model
+from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.signature import Signature, positive
+from pulsejax._runtime.whole import run_whole
+from pulsejax._trace.source import calling_line
+
+_MOST_PLANS = 64
+
+
+class Pulsed:
+    """A function that can run pulse by pulse. Call it on whole sequences, or `bind` it to stream."""
+
+    def __init__(self, fn: Callable[..., Any], pulse: Any, in_axes: Any, max_length: Any, length_multiple: int) -> None:
+        if not callable(fn):
+            raise PulsifyError(f"pulsify takes a function or a module, not {type(fn).__name__}.")
+        for frames in jax.tree.leaves(pulse) or [pulse]:
+            positive("pulse", frames)
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._pulse, self._in_axes = fn, pulse, in_axes
+        longest = None if max_length is None else positive("max_length", max_length)
+        self._limits = longest, positive("length_multiple", length_multiple)
+        self._plans: dict[Hashable, Planned] = {}
+        self._lock = threading.RLock()
+
+    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Planned, list[Any], list[Any]]:
+        signature = Signature(self._fn, args, kwargs, self._in_axes, self._pulse)
+        weights, streamed = signature.split(self._fn, args, kwargs)
+        example = signature.length(streamed)
+        key = signature.key, jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        with self._lock:
+            planned = self._plans.pop(key, None)
+            if planned is None or not planned.suits(weights):
+                try:
+                    planned = Planned(signature, weights, example, *self._limits)
+                except PulsifyError as error:
+                    if error.lines or error.reason is Reason.INPUT:
+                        raise
+                    # The function is all library code, so the user's line is the one that handed it over.
+                    raise PulsifyError(error.problem, error.reason, [calling_line()], error.advice) from error.__cause__
+            if planned.is_reusable:
+                self._plans[key] = planned
+            if len(self._plans) > _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+        return planned, weights, streamed
+
+    def bind(self, *args: Any, **kwargs: Any) -> Model:
+        """Trace, plan, and prepare the weights. Streamed arguments are only examples, of any length."""
+        planned, weights, _ = self._planned(args, kwargs)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in weights):
+            raise PulsifyError("only streamed arguments may be ShapeDtypeStructs: bind needs the others' values.")
+        return Model.bound(planned, weights)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The function's result on whole sequences, computed in pieces of bounded size."""
+        return run_whole(*self._planned(args, kwargs))
+
+
+@overload
+def pulsify(
+    fn: Callable[..., Any],
+    pulse: Any = ...,
+    *,
+    in_axes: Any = ...,
+    max_length: int | None = ...,
+    length_multiple: int = ...,
+) -> Pulsed: ...
+
+
+@overload
+def pulsify(
+    *, pulse: Any = ..., in_axes: Any = ..., max_length: int | None = ..., length_multiple: int = ...
+) -> Callable[[Callable[..., Any]], Pulsed]: ...
+
+
+def pulsify(
+    fn: Callable[..., Any] | None = None,
+    pulse: Any = 8,
+    *,
+    in_axes: Any = 0,
+    max_length: int | None = None,
+    length_multiple: int = 1,
+) -> Any:
+    """Turn a function of whole sequences into one that streams. Also a decorator.
+
+    Args:
+        fn: Any callable that runs under `jax.jit`, an Equinox or Flax NNX module included.
+        pulse: Frames per step. A prefix tree, like `in_axes`, for inputs at different rates.
+        in_axes: As in `jax.vmap`: each argument's time axis, or None if it is not streamed.
+        max_length: A bound on the length, for full causal attention and position tables.
+        length_multiple: A promise that the length is a multiple of this, checked when the stream ends.
+
+    Lengths count frames of the first streamed array.
+
+    >>> import jax.numpy as jnp
+    >>> stream = pulsify(jnp.cumsum, pulse=2).bind(jnp.ones(2)).stream()
+    >>> stream.push([1.0, 2.0, 3.0]).tolist(), stream.close().tolist()
+    ([1.0, 3.0], [6.0])
+    """
+    if fn is None:
+        return lambda fn: Pulsed(fn, pulse, in_axes, max_length, length_multiple)
+    return Pulsed(fn, pulse, in_axes, max_length, length_multiple)

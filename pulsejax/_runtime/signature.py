@@ -1,0 +1,164 @@
+"""Which leaves of a call are streamed, which are weights and which are static; and checks on what is fed in later."""
+
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax._errors import PulsifyError
+
+_ARRAYS = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
+_KINDS = {"bool": np.bool_, "integer": jnp.integer, "real floating": jnp.floating, "complex": jnp.complexfloating}
+
+
+class Port(NamedTuple):
+    """One streamed array. It has `unit` frames for each unit of T, the measure of length that all inputs share."""
+
+    name: str
+    axis: int
+    unit: int
+    shape: tuple[int, ...]  # with 0 on the time axis
+    dtype: np.dtype
+
+    def sized(self, length: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], length * self.unit, *self.shape[self.axis + 1 :])
+
+    def frames(self, x: Any, start: int, stop: int | None) -> Any:
+        return x[(slice(None),) * self.axis + (slice(start * self.unit, None if stop is None else stop * self.unit),)]
+
+    def accept(self, x: Any, on_host: bool) -> Any:
+        """`x` in this port's dtype, if it has its kind and its shape apart from time."""
+        try:
+            x = x if isinstance(x, jax.Array) and not on_host else np.asarray(x)
+        except (ValueError, TypeError) as error:
+            raise PulsifyError(f"{self.name} is not an array: {error}") from error
+        if x.ndim != len(self.shape) or (*x.shape[: self.axis], 0, *x.shape[self.axis + 1 :]) != self.shape:
+            wanted = ", ".join("frames" if axis == self.axis else str(n) for axis, n in enumerate(self.shape))
+            raise PulsifyError(f"{self.name} has shape {x.shape}, but the model was bound for ({wanted}).")
+        if x.dtype == self.dtype:
+            return x
+        if x.size and _kind(x.dtype) != _kind(self.dtype):
+            raise PulsifyError(
+                f"{self.name} has dtype {x.dtype}, but the model takes {_kind(self.dtype)} {self.dtype}."
+            )
+        cast = x.astype(self.dtype)
+        if _kind(self.dtype) == "integer" and jax.dtypes.canonicalize_dtype(x.dtype) != self.dtype:
+            if not np.can_cast(x.dtype, self.dtype) and not (isinstance(x, np.ndarray) and (cast == x).all()):
+                raise PulsifyError(f"{self.name} has dtype {x.dtype}, and may not fit the model's {self.dtype}.")
+        return cast
+
+
+def _kind(dtype: Any) -> str:
+    return next(
+        (name for name, kind in _KINDS.items() if dtype.kind not in "OUSMm" and jnp.issubdtype(dtype, kind)), ""
+    )
+
+
+def positive(name: str, number: Any) -> int:
+    if isinstance(number, bool) or not hasattr(number, "__index__") or operator.index(number) < 1:
+        raise PulsifyError(f"{name} must be a positive integer, not {number!r}.")
+    return operator.index(number)
+
+
+def _per_leaf(name: str, prefix: Any, args: tuple[Any, ...]) -> list[Any]:
+    prefix = tuple(prefix) if isinstance(prefix, list) else prefix
+    if len(args) == 1 and isinstance(prefix, dict):
+        prefix = (prefix,)
+    options, tree = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
+    try:
+        parts = tree.flatten_up_to(args)
+    except ValueError as error:
+        raise PulsifyError(f"{name}={prefix!r} does not match the {len(args)} positional arguments: {error}") from error
+    return [option for option, part in zip(options, parts, strict=True) for _ in jax.tree.leaves(part)]
+
+
+def _static_key(leaf: Any) -> Hashable:
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)
+    return type(leaf), leaf
+
+
+class Signature:
+    """A call without its arrays. The function's own array leaves, if it is a pytree, count as weights."""
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, pulse: Any) -> None:
+        leaves, self._tree = jax.tree.flatten((args, kwargs, fn))
+        named = jax.tree.leaves_with_path(args)
+        options = zip(named, _per_leaf("in_axes", in_axes, args), _per_leaf("pulse", pulse, args), strict=True)
+        streamed = {
+            k: (f"argument {path[0].idx}{jax.tree_util.keystr(path[1:])}", axis, positive("pulse", frames))
+            for k, ((path, leaf), axis, frames) in enumerate(options)
+            if axis is not None and isinstance(leaf, _ARRAYS)
+        }
+        if not streamed:
+            raise PulsifyError("nothing is streamed: pass at least one array positionally, with an axis in in_axes.")
+        self.pulse = math.gcd(*(frames for _, _, frames in streamed.values()))
+        self.ports = [
+            _port(leaves[k], name, axis, frames // self.pulse) for k, (name, axis, frames) in streamed.items()
+        ]
+        self._streamed = list(streamed)
+        self._weights = [k for k, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS) and k not in streamed]
+        self._static = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+        self.weight_types = [_abstract(leaves[k]) for k in self._weights]
+        marks = jax.tree.structure(args).unflatten([0 if k in streamed else None for k in range(len(named))])
+        self.chunk_tree = jax.tree.structure(tuple(arg for arg in marks if jax.tree.leaves(arg)))
+        statics = tuple(map(_static_key, self._static))
+        self.key = (self._tree, statics, tuple(self.ports), tuple(self._streamed), tuple(self.weight_types), self.pulse)
+
+    def split(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+        """The weights and the streamed arrays of a call."""
+        leaves = jax.tree.leaves((args, kwargs, fn))
+        return [leaves[k] for k in self._weights], [leaves[k] for k in self._streamed]
+
+    def arguments(self, *arrays: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """The arguments, the keyword arguments and the function, given the weights and then the streamed arrays."""
+        leaves = list(self._static)
+        for k, x in zip(self._weights + self._streamed, arrays, strict=True):
+            leaves[k] = x
+        return self._tree.unflatten(leaves)
+
+    def call(self, *arrays: Any) -> Any:
+        args, kwargs, fn = self.arguments(*arrays)
+        return fn(*args, **kwargs)
+
+    def types(self, length: int) -> list[jax.ShapeDtypeStruct]:
+        return self.weight_types + [jax.ShapeDtypeStruct(port.sized(length), port.dtype) for port in self.ports]
+
+    def length(self, arrays: Sequence[Any]) -> int:
+        """The length, in units, on which the streamed arrays agree."""
+        counts = [x.shape[port.axis] for port, x in zip(self.ports, arrays, strict=True)]
+        length = counts[0] // self.ports[0].unit
+        if any(count != length * port.unit for port, count in zip(self.ports, counts, strict=True)):
+            found = ", ".join(f"{port.name} has {count}" for port, count in zip(self.ports, counts, strict=True))
+            ratio = ":".join(str(port.unit) for port in self.ports)
+            raise PulsifyError(f"the inputs' lengths disagree: {found} frames, but they must be in the ratio {ratio}.")
+        return length
+
+    def accept(self, chunks: tuple[Any, ...], on_host: bool) -> tuple[list[Any], int]:
+        """The arrays in `chunks`, checked and cast, and their length."""
+        try:
+            leaves = self.chunk_tree.flatten_up_to(chunks)
+        except (ValueError, TypeError) as error:
+            raise PulsifyError(f"expected the streamed arguments only, as {self.chunk_tree}: {error}") from error
+        arrays = [port.accept(x, on_host) for port, x in zip(self.ports, leaves, strict=True)]
+        return arrays, self.length(arrays)
+
+
+def _abstract(x: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(x.shape, dtype, weak_type=getattr(x, "weak_type", False))
+
+
+def _port(x: Any, name: str, axis: Any, unit: int) -> Port:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__") or not -len(x.shape) <= axis < len(x.shape):
+        raise PulsifyError(f"{name} has shape {x.shape} and no axis {axis!r}. Use in_axes=None if it is not streamed.")
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) or not _kind(np.dtype(x.dtype)):
+        raise PulsifyError(f"{name} has dtype {x.dtype}, which cannot be streamed.")
+    axis = operator.index(axis) % len(x.shape)
+    return Port(name, axis, unit, (*x.shape[:axis], 0, *x.shape[axis + 1 :]), np.dtype(_abstract(x).dtype))

@@ -1,0 +1,68 @@
+"""A whole sequence, by a scan over wide steps and one end."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pulsejax._errors import PulsifyError
+from pulsejax._functions import hits
+from pulsejax._lower.program import Flag
+from pulsejax._lower.width import widest
+from pulsejax._runtime.planned import Planned
+
+
+def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any]) -> Any:
+    arrays = [port.accept(x, on_host=False) for port, x in zip(planned.signature.ports, streamed, strict=True)]
+    length = planned.signature.length(arrays)
+    planned.check_length(length, ended=True)
+    if length < planned.plan.domain.shortest:
+        results = planned.offline(weights, arrays)
+    else:
+        planned.confirm(length)
+        if planned.whole is None:
+            planned.whole = jax.jit(functools.partial(_scan, planned), static_argnums=0)
+        prepared = planned.prepared(weights)
+        results, flags = planned.whole(length, prepared, arrays)
+        if planned.plan.checks and isinstance(flags, jax.core.Tracer):
+            message = str(PulsifyError(*planned.explain_flags(Flag.EMPTY_ROW, "")))
+            results = eqx.error_if(results, flags != 0, message)
+        elif planned.plan.checks:
+            planned.raise_for(int(flags))
+    listed = (
+        y if not out.lists_hits else hits(y) if isinstance(y, jax.core.Tracer) else jnp.argwhere(y)
+        for out, y in zip(planned.outputs, results, strict=True)
+    )
+    return planned.out_tree.unflatten(listed)
+
+
+def _scan(planned: Planned, length: int, weights: Sequence[Any], arrays: Sequence[Any]) -> tuple[list[Any], Any]:
+    program, ports, pulse = planned.program(jax.default_backend()), planned.signature.ports, planned.plan.pulse
+    pulses = -(-length // pulse)
+    blocks = -(-pulses // widest(planned.plan))
+    width = -(-pulses // blocks)
+    count = (pulses - 1) // width
+    done = count * width * pulse
+    state, steps = program.init(weights), None
+    if count:
+        chunks = []
+        for port, x in zip(ports, arrays, strict=True):
+            x = port.frames(x, 0, done)
+            chunks.append(
+                jnp.moveaxis(x.reshape(*x.shape[: port.axis], count, -1, *x.shape[port.axis + 1 :]), port.axis, 0)
+            )
+        state, steps = lax.scan(lambda state, chunk: program.step(weights, state, chunk, width), state, chunks)
+    rest = [port.frames(x, done, None) for port, x in zip(ports, arrays, strict=True)]
+    state, results = program.end(weights, state, rest, length - done, pulses - count * width)
+    for k, out in enumerate(planned.outputs):
+        if (axis := out.axis) is not None:
+            if steps is not None:
+                results[k] = lax.concatenate(
+                    [lax.collapse(jnp.moveaxis(steps[k], 0, axis), axis, axis + 2), results[k]], axis
+                )
+            results[k] = lax.slice_in_dim(results[k], out.delay, out.delay + out.length(length), axis=axis)
+    return results, state.flags

@@ -1,0 +1,1 @@
+"""From a function to one flat graph whose sizes are expressions in the length T."""

@@ -1,0 +1,99 @@
+"""The one graph type. Its sizes are integers after a single trace, and expressions in T once traces are merged."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from pulsejax._errors import Line
+from pulsejax._index.coords import Shape
+from pulsejax._index.expr import Expr
+from pulsejax._trace.source import Source
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Var:
+    """An input, the result number `slot` of `eqn`, or a `constant`: an array, or a Pattern if it varies with T."""
+
+    shape: Shape
+    dtype: Any
+    eqn: Eqn | None = None
+    slot: int = 0
+    constant: Any = None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Eqn:
+    primitive: Primitive
+    params: dict[str, Any]
+    inputs: list[Var]
+    source: Source
+    originals: dict[int, Any]  # JAX's own equation, by the length that it was traced at
+    outputs: list[Var] = dataclasses.field(default_factory=list)
+    varies: bool = False  # whether any size, parameter or inner graph depends on T
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def line(self) -> Line | None:
+        return self.source.line
+
+    @property
+    def original(self) -> Any:
+        return next(iter(self.originals.values()))
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Graph:
+    inputs: list[Var]
+    eqns: list[Eqn]
+    outputs: list[Var]
+    varies: bool = False
+    out_tree: Any = None
+
+    def walk(self) -> Iterator[Eqn]:
+        """Every equation, those of inner graphs included."""
+        for eqn in self.eqns:
+            yield eqn
+            for inner in param_leaves(tuple(eqn.params.values()), Graph):
+                yield from inner.walk()
+
+    def constants(self) -> Iterator[Var]:
+        used = [*self.outputs, *(v for eqn in self.walk() for v in eqn.inputs)]
+        return (v for v in used if v.constant is not None)
+
+
+def like(template: tuple | list, items: list[Any]) -> Any:
+    """`items` in the kind of sequence that `template` is."""
+    return type(template)(*items) if hasattr(template, "_fields") else type(template)(items)
+
+
+def map_param(param: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(param, (tuple, list)):
+        return like(param, [map_param(item, change) for item in param])
+    return change(param)
+
+
+def param_leaves(param: Any, kind: Any = (Expr, Graph)) -> Iterator[Any]:
+    if isinstance(param, (tuple, list)):
+        for item in param:
+            yield from param_leaves(item, kind)
+    elif isinstance(param, kind):
+        yield param
+
+
+def param_varies(param: Any) -> bool:
+    return any(isinstance(leaf, Expr) or leaf.varies for leaf in param_leaves(param))
+
+
+def same_param(a: Any, b: Any) -> bool:
+    """Equality of parameters, but for thunks, which each trace makes anew."""
+    if a is b or callable(a) or hasattr(a, "call_wrapped"):
+        return True
+    equal = a == b
+    return bool(equal.all() if hasattr(equal, "all") else equal)

@@ -1,0 +1,219 @@
+"""Merge the graphs traced at several lengths into one whose integers are expressions in T.
+
+The result is a hypothesis. `match.matches` confirms it, at these lengths and at others.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pulsejax._errors import PulsifyError, Reason
+from pulsejax._index.coords import Shape, coordinates, time_axes
+from pulsejax._index.describe import Pattern, describe, table
+from pulsejax._index.expr import Size
+from pulsejax._index.fit import Fitter
+from pulsejax._trace.graph import Eqn, Graph, Var, like, param_leaves, param_varies, same_param
+from pulsejax._trace.match import same_array
+
+# One value as each trace has it; None where a trace skipped the code that makes it.
+Seen = tuple[Var | None, ...]
+
+# JAX, or an `if`, leaves these out at lengths where they would change nothing.
+_OPTIONAL = ("slice", "pad", "concatenate")
+
+
+def merge(graphs: Sequence[Graph | None], fit: Fitter, allow_tables: bool = False) -> Graph:
+    """`allow_tables` accepts constants that were only seen to grow at their end: a bound on T makes those safe."""
+    return _Merger(graphs, fit, allow_tables).graph
+
+
+def _present(items: Sequence[Any]) -> list[Any]:
+    return [item for item in items if item is not None]
+
+
+def _main_operand(eqn: Eqn) -> int:
+    if eqn.name != "concatenate":
+        return 0
+    return int(np.argmax([v.shape[eqn.params["dimension"]] for v in eqn.inputs]))
+
+
+def _optional_depth(v: Var) -> int:
+    depth = 0
+    while v.eqn is not None and v.eqn.name in _OPTIONAL:
+        depth, v = depth + 1, v.eqn.inputs[_main_operand(v.eqn)]
+    return depth
+
+
+def _as_no_op(template: Eqn, v: Var) -> tuple[list[Var | None], dict[str, Any]]:
+    """The inputs and parameters with which `template` would return `v` unchanged."""
+    inputs: list[Var | None] = [None] * len(template.inputs)
+    inputs[_main_operand(template)] = v
+    zeros = (0,) * len(v.shape)
+    neutral = {"start_indices": zeros, "limit_indices": v.shape, "padding_config": ((0, 0, 0),) * len(v.shape)}
+    return inputs, {key: neutral.get(key, param) for key, param in template.params.items()}
+
+
+class _Merger:
+    def __init__(self, graphs: Sequence[Graph | None], fit: Fitter, allow_tables: bool) -> None:
+        self.fit, self.allow_tables = fit, allow_tables
+        self.eqns: list[Eqn] = []
+        self.vars: dict[Seen, Var] = {}
+        first = _present(graphs)[0]
+        if any((len(g.outputs), g.out_tree) != (len(first.outputs), first.out_tree) for g in _present(graphs)):
+            raise _differs(None, "returns another structure")
+        inputs = [tuple(g and g.inputs[k] for g in graphs) for k in range(len(first.inputs))]
+        self.vars.update({seen: Var(self.shape(seen, None), _present(seen)[0].dtype) for seen in inputs})
+        outputs = [self.resolve(tuple(g and g.outputs[k] for g in graphs)) for k in range(len(first.outputs))]
+        merged_inputs = [self.vars[seen] for seen in inputs]
+        varies = any(eqn.varies for eqn in self.eqns) or any(map(_var_varies, merged_inputs + outputs))
+        self.graph = Graph(merged_inputs, self.eqns, outputs, varies, first.out_tree)
+
+    def resolve(self, root: Seen) -> Var:
+        """Depth first, without recursion: graphs are thousands of equations deep."""
+        stack: list[tuple[Seen, Eqn | None, Any]] = [(root, None, None)]
+        while stack:
+            seen, user, aligned = stack.pop()
+            if seen in self.vars:
+                continue
+            if aligned is not None:
+                self.add_eqn(seen, *aligned)
+            elif all(v.constant is not None for v in _present(seen)):
+                self.vars[seen] = self.constant(seen, user)
+            elif (known := self.known_in_other_traces(seen)) is not None:
+                self.vars[seen] = known
+            else:
+                aligned = template, operands, _ = self.align(seen, user)
+                stack.append((seen, user, aligned))
+                stack += [(operand, template, None) for operand in reversed(operands)]
+        return self.vars[root]
+
+    def known_in_other_traces(self, seen: Seen) -> Var | None:
+        if None not in seen:
+            return None
+        fits = (v for key, v in self.vars.items() if all(a is None or a is b for a, b in zip(seen, key, strict=True)))
+        return next(fits, None)
+
+    def align(self, seen: Seen, user: Eqn | None) -> tuple[Eqn, list[Seen], list[Any]]:
+        """The equation that makes `seen`, its operands, and its parameters in each trace."""
+        present = _present(seen)
+        uneven = len({_optional_depth(v) for v in present}) > 1
+        model = max(present, key=_optional_depth) if uneven else present[0]
+        template = model.eqn
+        if template is None:
+            raise _differs(next((v.eqn for v in present if v.eqn), user), "takes another path")
+        rows: list[tuple[Any, Any]] = []
+        for v in seen:
+            eqn = v and v.eqn
+            alike = eqn and (eqn.name, len(eqn.inputs), v.slot) == (template.name, len(template.inputs), model.slot)  # type: ignore[union-attr]
+            if v is None:
+                rows.append(([None] * len(template.inputs), None))
+            elif eqn and alike and not (uneven and eqn.source.site != template.source.site):
+                rows.append((eqn.inputs, eqn.params))
+            elif template.name in _OPTIONAL and len(v.shape) == len(model.shape):
+                rows.append(_as_no_op(template, v))
+            else:
+                raise _differs(template, "takes another path")
+        if template.name == "concatenate" and any(None in inputs for inputs, params in rows if params):
+            axis, main = template.params["dimension"], _main_operand(template)
+            self.resolve(tuple(inputs[main] for inputs, _ in rows))
+            for k in range(len(template.inputs)):  # only here is it known that a skipped piece has size 0
+                self.integer([params and (inputs[k].shape[axis] if inputs[k] else 0) for inputs, params in rows], user)
+        return template, list(zip(*(inputs for inputs, _ in rows), strict=True)), [params for _, params in rows]
+
+    def add_eqn(self, seen: Seen, template: Eqn, operands: list[Seen], rows: list[Any]) -> None:
+        if len(template.outputs) == 1:
+            results = [seen]
+        else:
+            results = [tuple(v and v.eqn and v.eqn.outputs[k] for v in seen) for k in range(len(template.outputs))]
+        shapes = [self.shape(result, template) for result in results]
+        params = {key: self.param([row and (row[key],) for row in rows], template)[0] for key in template.params}
+        traced = [v.eqn for v in _present(seen) if v.eqn and v.eqn.name == template.name]
+        originals = template.originals | {n: o for e in traced if "custom" in e.name for n, o in e.originals.items()}
+        eqn = Eqn(template.primitive, params, [self.vars[o] for o in operands], template.source, originals)
+        eqn.outputs = [Var(shape, v.dtype, eqn, v.slot) for shape, v in zip(shapes, template.outputs, strict=True)]
+        eqn.varies = any(map(_var_varies, eqn.inputs + eqn.outputs)) or param_varies(tuple(params.values()))
+        self.vars.update(zip(results, eqn.outputs, strict=True))
+        self.eqns.append(eqn)
+
+    def integer(self, values: Sequence[int | None], eqn: Eqn | None) -> Size:
+        fitted = self.fit.where([value is not None for value in values])(_present(values))
+        if fitted is None:
+            raise _differs(eqn, "has a size that follows no simple rule")
+        return fitted
+
+    def shape(self, seen: Seen, eqn: Eqn | None) -> Shape:
+        present = _present(seen)
+        if len({(len(v.shape), v.dtype) for v in present}) > 1:
+            raise _differs(eqn, "has another rank or dtype")
+        if len({v.shape for v in present}) == 1:
+            return present[0].shape
+        return tuple(self.integer([v and v.shape[axis] for v in seen], eqn) for axis in range(len(present[0].shape)))
+
+    def param(self, boxes: Sequence[Any], eqn: Eqn) -> Any:
+        """Merge sequences of parameters. None stands for a trace without them, so single ones come boxed."""
+        first = _present(boxes)[0]
+        if any(len(box) != len(first) for box in _present(boxes)):
+            raise _differs(eqn, "has other parameters")
+        merged = []
+        for k, item in enumerate(first):
+            items = [None if box is None else box[k] for box in boxes]
+            if isinstance(item, Graph):
+                item = merge(items, self.fit, self.allow_tables)
+            elif not any(param_leaves(item, Graph)) and all(box is None or same_param(item, box[k]) for box in boxes):
+                pass
+            elif isinstance(item, (tuple, list)):
+                item = self.param(items, eqn)
+            elif isinstance(item, int) and not isinstance(item, bool):
+                item = self.integer(items, eqn)
+            else:
+                raise _differs(eqn, "has other parameters")
+            merged.append(item)
+        return like(first, merged)
+
+    def constant(self, seen: Seen, user: Eqn | None) -> Var:
+        first, shape = _present(seen)[0], self.shape(seen, user)
+        values = [v.constant for v in _present(seen)]
+        if not time_axes(shape) and all(same_array(first.constant, value) for value in values[1:]):
+            return Var(shape, first.dtype, constant=first.constant)
+        pattern = None
+        if not any(isinstance(value, jax.core.Tracer) for value in values):
+            arrays = [np.asarray(value) for value in values]
+            pattern = describe(arrays, shape, self.fit.where([v is not None for v in seen]))
+            pattern = pattern or (_growing_table(arrays, shape) if self.allow_tables else None)
+        if pattern is not None:
+            return Var(shape, first.dtype, constant=pattern)
+        if time_axes(shape):
+            raise PulsifyError(
+                "an array as long as the input was computed outside JAX, so its rule cannot be seen.",
+                Reason.TRACE,
+                [user and user.line],
+                "Build it with jax.numpy (jnp.arange, jnp.sin, ...) instead of NumPy, or pass max_length.",
+            )
+        raise PulsifyError(
+            "a number here is computed from the input's length, which a stream learns only at its end.",
+            Reason.FUTURE,
+            [user and user.line],
+            "Use a constant, or a running count such as jnp.arange(1, T + 1).",
+        )
+
+
+def _growing_table(arrays: list[np.ndarray], shape: Shape) -> Pattern | None:
+    longest = max(arrays, key=np.size)
+    prefixes = all(same_array(longest[tuple(map(slice, array.shape))], array) for array in arrays)
+    return table(longest, coordinates(shape)) if prefixes and time_axes(shape) else None
+
+
+def _var_varies(v: Var) -> bool:
+    return bool(time_axes(v.shape)) or isinstance(v.constant, Pattern)
+
+
+def _differs(eqn: Eqn | None, how: str) -> PulsifyError:
+    return PulsifyError(
+        f"the function {how} at different input lengths" + (f", at {eqn.name}." if eqn else "."),
+        Reason.TRACE,
+        [eqn and eqn.line],
+        "A stream cannot know its length in advance. Replace Python loops over time with lax.scan, remove the\n"
+        "branch on the length, or fix its remainder with length_multiple.",
+    )

@@ -1,0 +1,56 @@
+"""Which of the user's lines an equation, or an exception, came from."""
+
+import functools
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+from pulsejax import _compat
+from pulsejax._errors import Line
+
+_LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "equinox", "flax", "haiku", "einops", "chex", "jaxtyping", "pulsejax")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(file: str) -> bool:
+    roots = [path for name in _LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ())]
+    if "-packages" not in file:
+        roots.append(sysconfig.get_path("stdlib"))
+    return not file.startswith(("<frozen", "<string>", *(root + os.sep for root in roots)))
+
+
+class Source:
+    """An equation's call stack. Reading it is put off until someone asks."""
+
+    def __init__(self, stack: Any, caller: "Source | None") -> None:
+        self._stack, self._caller = stack, caller
+
+    @functools.cached_property
+    def site(self) -> tuple[tuple[CodeType, int], ...]:
+        """The user's calls that led here, innermost first."""
+        own = tuple(frame for frame in _compat.own_frames(self._stack) if _is_users(frame[0].co_filename))
+        return own + (self._caller.site if self._caller else ())
+
+    @functools.cached_property
+    def line(self) -> Line | None:
+        for code, offset in self.site:
+            number = next((n for start, stop, n in code.co_lines() if start <= offset < stop), None)
+            return Line(code.co_filename, number or code.co_firstlineno, code.co_name)
+        return None
+
+
+def _first_of_users(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
+    lines = (Line(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames)
+    return next((line for line in lines if _is_users(line.file)), None)
+
+
+def raising_line(error: BaseException) -> Line | None:
+    return _first_of_users(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def calling_line() -> Line | None:
+    return _first_of_users(traceback.walk_stack(sys._getframe()))

@@ -1,0 +1,150 @@
+"""Check that a function streams as it runs offline."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax._errors import PulsifyError
+from pulsejax._functions import Hits
+from pulsejax._runtime.model import Model
+from pulsejax._runtime.pulsed import pulsify
+
+
+def assert_streams(
+    fn: Callable[..., Any],
+    *args: Any,
+    pulse: Any = 8,
+    in_axes: Any = 0,
+    max_length: int | None = None,
+    length_multiple: int = 1,
+    lengths: Iterable[int] | None = None,
+    tolerance: float | None = None,
+) -> Model:
+    """Compare `Stream`, `step` and `end`, and `pulsed(...)` with `fn`, and return the bound model.
+
+    The streamed arguments are cut, or repeated, to each of `lengths`: by default their own and a few awkward ones.
+    Pushes have ragged sizes, and the frames after the end hold NaN. Integers must be equal. Floats may differ by
+    `tolerance * (1 + abs(expected))`, where the default is 2e-4 for float32.
+
+    Raises `AssertionError` naming the first output and frame that differ, or `PulsifyError` if `fn` is refused.
+
+    >>> assert_streams(lambda x: x[1:] - x[:-1], jnp.arange(10.0), pulse=4).delay
+    1
+    """
+    pulsed = pulsify(fn, pulse, in_axes=in_axes, max_length=max_length, length_multiple=length_multiple)
+    model = pulsed.bind(*args)
+    check = _Check(model, *model._planned.signature.split(fn, args, {}), tolerance)
+    given = check.signature.length(check.data)
+    wanted = check.awkward(given) if lengths is None else [n // model._planned.unit for n in lengths]
+    expected = {n: results for n in wanted if (results := check.offline(n, must_run=lengths is not None or n == given))}
+    for n, results in expected.items():
+        check.compare("Stream", n, check.pushed(n), results)
+        if n * model._planned.unit >= model.min_length:
+            check.compare("step and end", n, check.stepped(n), results)
+    longest = max(expected)
+    whole_args, _, _ = check.signature.arguments(*check.weights, *check.cut(0, longest))
+    check.compare("pulsed(...)", longest, check.leaves(pulsed(*whole_args)), expected[longest])
+    return model
+
+
+class _Check:
+    """Lengths are in the plan's units."""
+
+    def __init__(self, model: Model, weights: Sequence[Any], data: Sequence[Any], tolerance: float | None) -> None:
+        self.model, self.planned, self.signature = model, model._planned, model._planned.signature
+        self.weights, self.tolerance, self.pulse = weights, tolerance, model._planned.plan.pulse
+        self.data = [port.accept(x, on_host=True) for port, x in zip(self.signature.ports, data, strict=True)]
+        if not self.signature.length(self.data):
+            raise PulsifyError("assert_streams needs at least one frame of example data.")
+        self.step = jax.jit(lambda model, state, chunks: model.step(state, *chunks))
+        self.end = jax.jit(lambda model, state, chunks, n: model.end(state, *chunks, length=n, return_state=True))
+
+    def awkward(self, given: int) -> list[int]:
+        plan = self.planned.plan
+        flush = max((-(-out.delay // out.rate) for out in self.planned.outputs if out.axis is not None), default=0)
+        memory = max((-(-size // plan.delays.rate(kept.value)) for kept, size in plan.sizes.items()), default=0)
+        settled = max(flush + min(memory, 64) + 2, -(-plan.domain.shortest // self.pulse)) * self.pulse
+        wishes = [1, plan.domain.shortest, self.pulse + 1, settled, settled + 2 * self.pulse - 1, given]
+        return sorted({n for wish in wishes if (n := plan.domain.nearest(wish, 1)) <= plan.longest})
+
+    def cut(self, start: int, stop: int) -> list[np.ndarray]:
+        pairs = zip(self.signature.ports, self.data, strict=True)
+        return [np.take(x, np.arange(start * port.unit, stop * port.unit), port.axis, mode="wrap") for port, x in pairs]
+
+    def chunks(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        return self.signature.chunk_tree.unflatten(arrays)
+
+    def leaves(self, tree: Any) -> list[Any]:
+        """One array, or None, for each output."""
+        items = self.planned.out_tree.flatten_up_to(tree)
+        return [
+            np.asarray(y.indices[: y.count]) if isinstance(y, Hits) else None if y is None else np.asarray(y)
+            for y in items
+        ]
+
+    def offline(self, n: int, must_run: bool) -> list[Any] | None:
+        try:
+            return self.leaves(jax.jit(lambda *arrays: self.signature.call(*arrays))(*self.weights, *self.cut(0, n)))
+        except (TypeError, ValueError, IndexError, AssertionError):
+            if must_run:
+                raise
+            return None
+
+    def joined(self, pieces: list[list[Any]]) -> list[Any]:
+        columns = zip(self.planned.outputs, zip(*pieces, strict=True), strict=True)
+        return [
+            ys[-1] if out.axis is None else np.concatenate(ys, 0 if out.lists_hits else out.axis) for out, ys in columns
+        ]
+
+    def pushed(self, n: int) -> list[Any]:
+        stream, pieces, start, rng = self.model.stream(), [], 0, np.random.default_rng(n)
+        while start < n:
+            stop = min(n, start + int(rng.choice([0, 1, self.pulse, self.pulse, rng.integers(3 * self.pulse + 2)])))
+            pieces.append(self.leaves(stream.push(*self.chunks(self.cut(start, stop)))))
+            start = stop
+        return self.joined([*pieces, self.leaves(stream.close())])
+
+    def stepped(self, n: int) -> list[Any]:
+        state, pieces, (count, rest) = self.model.init(), [], divmod(n, self.pulse)
+        for k in range(count):
+            state, ys = self.step(self.model, state, self.chunks(self.cut(k * self.pulse, (k + 1) * self.pulse)))
+            pieces.append(self.leaves(ys))
+        last = self.cut(n - rest, n - rest + self.pulse)
+        for port, x in zip(self.signature.ports, last, strict=True):
+            if jnp.issubdtype(x.dtype, jnp.inexact):
+                port.frames(x, rest, None)[...] = np.nan
+        state, ys = self.end(self.model, state, self.chunks(last), rest * self.planned.unit)
+        self.model.check(state)
+        pieces.append(self.leaves(ys))
+        for k, out in enumerate(self.planned.outputs):
+            for index, piece in enumerate(pieces if out.lists_hits else ()):
+                piece[k] = piece[k] + (index * out.rate - out.delay) * (np.arange(piece[k].shape[1]) == out.axis)
+        return [
+            y if out.axis is None or out.lists_hits else np.take(y, out.delay + np.arange(out.length(n)), out.axis)
+            for out, y in zip(self.planned.outputs, self.joined(pieces), strict=True)
+        ]
+
+    def compare(self, how: str, n: int, found: Sequence[Any], expected: Sequence[Any]) -> None:
+        outputs = jax.tree.leaves_with_path(self.planned.out_tree.unflatten(range(len(expected))))
+        for (path, k), y, wanted in zip(outputs, found, expected, strict=True):
+            out = self.planned.outputs[k]
+            what = f"{how}, at length {n * self.planned.unit}: output{jax.tree_util.keystr(path)}"
+            if y.shape != wanted.shape or (y.dtype != wanted.dtype and not out.lists_hits):
+                raise AssertionError(f"{what} is {y.dtype}{list(y.shape)}, not {wanted.dtype}{list(wanted.shape)}")
+            wrong = np.argwhere(np.atleast_1d(self.differ(y, wanted)))
+            if len(wrong):
+                axis = 0 if out.lists_hits else out.axis
+                first = tuple(wrong[0 if axis is None else wrong[:, axis].argmin()].tolist())[: y.ndim]
+                place = f"index {first}" if axis is None else f"frame {first[axis]} (index {first})"
+                raise AssertionError(f"{what} differs first at {place}: {y[first]}, but offline gives {wanted[first]}")
+
+    def differ(self, y: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        if not jnp.issubdtype(wanted.dtype, jnp.inexact):
+            return y != wanted
+        tolerance = self.tolerance or max(
+            2e-4 if jnp.finfo(y.dtype).bits <= 32 else 1e-9, 8 * float(jnp.finfo(y.dtype).eps)
+        )
+        return ~np.isclose(y.astype(complex), wanted.astype(complex), tolerance, tolerance, equal_nan=True)
