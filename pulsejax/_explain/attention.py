@@ -1,0 +1,34 @@
+"""The tiles that stand in for attention's square of scores."""
+
+from typing import NamedTuple
+
+from pulsejax._plan.plan import Plan
+from pulsejax._plan.reduce import Reduce
+from pulsejax._plan.values import Span, Value, ancestors
+
+
+class Attention(NamedTuple):
+    """A reduction over keys, and the part of the scores that a step computes for it, in terms of the step's clock."""
+
+    value: Value
+    op: Reduce
+    queries: Span
+    keys: list[Span]
+
+    @property
+    def tile(self) -> str:
+        return f"{self.queries.size} queries by {' + '.join(str(span.size) for span in self.keys)} keys"
+
+
+def attentions(plan: Plan) -> list[Attention]:
+    """One for each set of scores: a softmax's own maximum and sum are left out."""
+    frame = plan.frame()
+    reductions = [(x, x.op) for x in plan.delays.delay if isinstance(x.op, Reduce)]
+    found, covered = [], set[Value]()
+    for value, op in sorted(reductions, key=lambda pair: (pair[1].params is None, -pair[0].number)):
+        bands = [need.value for need in op.needs if len(need.value.axes) > 1]
+        if bands and (op.params is not None or covered.isdisjoint(bands)):
+            covered.update(ancestors(bands, through=lambda x: len(x.axes) > 1))
+            queries = plan.own_span(value, frame)
+            found.append(Attention(value, op, queries, op.keys(value, frame, (queries,))))
+    return sorted(found, key=lambda attention: attention.value.number)
