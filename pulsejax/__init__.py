@@ -2,10 +2,12 @@
 
 from pulsejax import testing
 from pulsejax._errors import PulsifyError, Reason
+from pulsejax._explain.report import Report
 from pulsejax._functions import Hits, diag_gather, nonzero
 from pulsejax._lower.program import Flag, State
 from pulsejax._rules.extension import Window, register_rule
 from pulsejax._runtime.model import Model
+from pulsejax._runtime.pool import Pool
 from pulsejax._runtime.pulsed import Pulsed, pulsify
 from pulsejax._runtime.stream import Stream
 
@@ -13,9 +15,11 @@ __all__ = [
     "Flag",
     "Hits",
     "Model",
+    "Pool",
     "Pulsed",
     "PulsifyError",
     "Reason",
+    "Report",
     "State",
     "Stream",
     "Window",

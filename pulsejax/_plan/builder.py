@@ -170,6 +170,8 @@ class Builder:
         with jax.ensure_compile_time_eval():
             array = np.asarray(evaluate_constants([value], self._weights)[0])
         pattern = describe([array], value.shape, Fitter([0], 1))
+        if pattern is None and meaning.is_integral(value.dtype):
+            pattern = Pattern(meaning.own_cell(value, (int(array.min()), int(array.max()))))
         if pattern is None or pattern.divisor != 1:
             return value.meaning
         self.pinned |= {op.position: np.array(self._weights[op.position]) for op in sources if isinstance(op, Argument)}
@@ -187,7 +189,8 @@ class Builder:
             if atom.kind != "cell" or (array := self.values[atom.name]).timed:
                 return None
             form = self.described(array).form
-            return None if form is None or cells(form) else at(form, array.shape, atom.args)
+            is_new = form is not None and form is not array.meaning.form
+            return at(form, array.shape, atom.args) if form is not None and is_new else None
 
         return rewrite(e, look) if any(not self.values[atom.name].timed for atom in cells(e)) else e
 

@@ -1,7 +1,7 @@
 """Softmax rows that see no key. Under a finite fill they average the whole sequence, which cannot stream."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -113,7 +113,7 @@ def _reaches(b: Builder, values: Sequence[Value], outputs: Sequence[Value], empt
     """Follow, as conditions on each value's coordinates, where it may differ from offline."""
     spoiled: dict[Value, list[Size]] = {}
     for value in values:
-        found = [empty[value]] if value in empty else []
+        found = [both(empty[value], meaning.own_cell(value, (0, 1)))] if value in empty else []
         if any(need.value in spoiled for need in value.op.needs):
             taken = [c for need in value.op.needs for c in spoiled.get(need.value, ())]
             for need in value.needs_at(value.coords, *taken):
@@ -122,6 +122,7 @@ def _reaches(b: Builder, values: Sequence[Value], outputs: Sequence[Value], empt
                 when = need.when if trusted else 1
                 found += [both(when, at(c, need.value.shape, need.where)) for c in spoiled.get(need.value, ())]
         if found:
+            found = [both(c, *_unseen(b, c, value, empty)) for c in found]
             constant = either(*(c.when for c in value.meaning.cases if c.exact and not _uses(b, c.when, spoiled)))
             found = [c for c in dict.fromkeys(both(c, 1 - constant) for c in found) if possible(_given(b, value), c)]
             found = [c for k, c in enumerate(found) if not any(_implies(c, d) for d in found[:k])]
@@ -129,6 +130,16 @@ def _reaches(b: Builder, values: Sequence[Value], outputs: Sequence[Value], empt
             vague = value.op.remembers or len(found) > _MOST_ALTERNATIVES or any(len(leaves(c)) > 24 for c in found)
             spoiled[value] = [1] if vague else found
     return any(output in spoiled for output in outputs)
+
+
+def _unseen(b: Builder, spoiled: Size, value: Value, empty: dict[Value, Size]) -> Iterator[Size]:
+    """A maximum's own cell marks its row as empty. Such a row does not see the key that an element of scores is for."""
+    for mark in cells(spoiled) if len(value.axes) > 1 else ():
+        if (row := b.values[mark.name]) in empty and isinstance(row.op, Reduce):
+            for axis in value.axes:
+                if value.shape[axis] is row.op.size and value.coords[axis] not in mark.args:
+                    place = dict(zip(row.coords, mark.args, strict=True)) | {KEY: value.coords[axis]}
+                    yield 1 - substitute(row.op.live, place)
 
 
 def _implies(a: Size, b: Size) -> bool:

@@ -216,19 +216,21 @@ def _real_form(name: str, operands: Sequence[Meaning]) -> Meaning:
     return Meaning(form, (), scale, None if exact else moving[0] if moving else form)
 
 
-def _with_unknown(name: str, position: int, case: Case) -> Case | None:
+def _with_unknown(name: str, position: int, case: Case, on_scores: bool) -> Case | None:
     """What a binary operation gives where only one operand is known."""
     if case.number == 0 and (name == "mul" or (name, position) == ("div", 0)):
         return Case(case.when, 0.0, case.exact and name == "mul")
     number = -case.number if (name, position) == ("sub", 1) else case.number
     shifted = known(case.when, number, False, case.excluded)
-    return shifted if name in ("add", "sub") and shifted.excluded else None
+    # Elsewhere, or everywhere, a large constant is an offset that the data may well cancel.
+    is_mask = number == -INF or (on_scores and case.when != 1)
+    return shifted if name in ("add", "sub") and shifted.excluded and is_mask else None
 
 
 _KEEP_EXCLUSION = ("add", "sub", "mul", "div", "convert_element_type", "exp", "exp2", "logistic", "reduce_precision")
 
 
-def _cases(name: str, operands: Sequence[Meaning], evaluate: Callable[..., Any]) -> list[Case]:
+def _cases(name: str, operands: Sequence[Meaning], evaluate: Callable[..., Any], on_scores: bool) -> list[Case]:
     lists = [cases_of(m) for m in operands]
     found = []
     for combination in itertools.islice(itertools.product(*lists), 64):
@@ -240,25 +242,30 @@ def _cases(name: str, operands: Sequence[Meaning], evaluate: Callable[..., Any])
             if not vague or case.excluded or (number == 0 and len(combination) == 1):
                 found.append(case)
     for position, cases in enumerate(lists if len(lists) == 2 else ()):
-        for case in filter(None, (_with_unknown(name, position, case) for case in cases)):
+        for case in filter(None, (_with_unknown(name, position, case, on_scores) for case in cases)):
             found.append(case._replace(when=both(case.when, 1 - either(*(c.when for c in found)))))
     return found
+
+
+def _cover_all(cases: Sequence[Case]) -> bool:
+    return not possible(1 - either(*(case.when for case in cases)))
 
 
 class Pointwise:
     """The meaning of one pointwise result. `evaluate` applies the operation to numbers."""
 
-    def __init__(self, name: str, result: Value, operands: Sequence[Value], evaluate: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, result: Value, meanings: Sequence[Meaning], integral: bool, evaluate: Callable[..., Any]
+    ) -> None:
         self.name, self.result, self.evaluate = name, result, evaluate
-        self.meanings = [x.meaning for x in operands]
-        self.integral = all(is_integral(x.dtype) for x in operands)
+        self.meanings, self.integral = meanings, integral
         self.assumed_small: Size | None = None  # rounding was taken to be negligible, which bounds this
 
     @functools.cached_property
     def meaning(self) -> Meaning:
         if self.integral:
             return self._of_integers()
-        cases = _cases(self.name, self.meanings, self.evaluate)
+        cases = _cases(self.name, self.meanings, self.evaluate, len(self.result.axes) > 1)
         if is_integral(self.result.dtype):
             return Meaning(self._integer_of_floats(cases))
         if len(cases) == 1 and cases[0].when == 1 and cases[0].exact:
@@ -269,7 +276,9 @@ class Pointwise:
             real = self.meanings[0] if self.name == "convert_element_type" else Meaning(self._whole())
         else:
             real = _real_form(self.name, self.meanings)
-        return real._replace(cases=tuple(cases + self._clamped_region()))
+        if real.form is not None and real.rounded is None and not _cover_all(cases):
+            return real._replace(cases=())  # the form says more
+        return real._replace(cases=tuple(self._clamped_region() or cases))
 
     def _of_integers(self) -> Meaning:
         forms = [m.form for m in self.meanings if m.form is not None]
@@ -319,10 +328,12 @@ class Pointwise:
             return form if margin[1] else select(eq(margin[0], 0), own_cell(self.result), form)
         if self.name == "convert_element_type" and self.result.dtype != bool and (whole := self._whole()) is not None:
             return whole if fits(whole, self.result.shape, self.result.dtype) else None
-        cases = [case for case in cases if case.exact]
+        # Where a weight is only assumed to be 0 it may be NaN or up to 1, but it is never infinite.
+        never = self.name == "eq" and any(m.cases and m.cases[0][:2] in ((1, INF), (1, -INF)) for m in self.meanings)
+        cases = [case for case in cases if case.exact or never]
         if not cases:
             return None
-        complete = not possible(1 - either(*(case.when for case in cases)))
+        complete = _cover_all(cases)
         form = int(cases[-1].number) if complete else own_cell(self.result)
         for case in cases[:-1] if complete else cases:
             form = select(case.when, int(case.number), form)

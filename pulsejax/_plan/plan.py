@@ -157,16 +157,17 @@ class Plan:
         return Step(frame, tiles, outputs, checks)
 
     def _collect(self, roots: Sequence[Any], frame: Frame, tiles: dict[Any, Tile]) -> None:
-        stack: list[tuple[Any, Tile | None]] = [(root, None) for root in reversed(roots)]
+        stack: list[tuple[Any, Tile | None, Any]] = [(root, None, None) for root in reversed(roots)]
         while stack:
-            key, tile = stack.pop()
+            key, tile, reader = stack.pop()
             if tile is not None:
                 tiles[key] = tile
-            elif key not in tiles and (tile := self._tile(key, frame)) is not None:
-                stack.append((key, tile))
-                stack += [(operand, None) for operand in reversed(tile.inputs) if operand not in tiles]
+            elif key not in tiles and (tile := self._tile(key, frame, reader)) is not None:
+                stack.append((key, tile, reader))
+                reader = key.value if isinstance(key, Read) else reader
+                stack += [(operand, None, reader) for operand in reversed(tile.inputs) if operand not in tiles]
 
-    def _tile(self, key: Any, frame: Frame) -> Tile | None:
+    def _tile(self, key: Any, frame: Frame, reader: Value | None) -> Tile | None:
         """How to compute `key`; None for what a step is given: constants, inputs and state."""
         if isinstance(key, Written):
             return self._write(key.kept, frame)
@@ -182,7 +183,7 @@ class Plan:
             return Tile([], lambda: jnp.zeros(value.shape, value.dtype))
         kept = value in self.delays.delay
         if kept and spans[0] != self.own_span(value, frame):
-            return self._recall(value, spans[0], frame)
+            return self._recall(value, spans[0], frame, reader or value)
         if not zeroed:
             return None if isinstance(value.op, Argument) else value.op.tile(value, frame, spans)
         exists = frame.exists(value.shape, spans)
@@ -195,7 +196,7 @@ class Plan:
         if self._measuring:
             self.sizes[kept] = max(size, self.sizes.get(kept, 0))
 
-    def _recall(self, stream: Value, span: Span, frame: Frame) -> Tile:
+    def _recall(self, stream: Value, span: Span, frame: Frame, reader: Value) -> Tile:
         own, axis = self.own_span(stream, frame), stream.axes[0]
         chunk = Read(stream, (own,), zeroed=True)
         start = unending(span.start)
@@ -203,7 +204,7 @@ class Plan:
         if back >= UNBOUNDED:
             size = greatest(start, frame.given) + span.size
             head = Kept(stream, "head")
-            self._keep(head, int(size) if size < UNBOUNDED else frame.capacity(stream.shape[axis], stream))
+            self._keep(head, int(size) if size < UNBOUNDED else frame.capacity(stream.shape[axis], reader))
             return Tile([Written(head), Grid(start)], lambda x, at: state.part(x, axis, at, span.size))
         history = Kept(stream, "history")
         if back > 0:

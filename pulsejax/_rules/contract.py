@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape, at, coordinates, inside, time_axes
-from pulsejax._index.expr import INF, Expr, Size, both, either, eq, ge, substitute, var
+from pulsejax._index.expr import INF, Expr, Size, both, either, eq, ge, lt, substitute, var, within
 from pulsejax._index.solve import greatest, possible
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder, rule
@@ -18,10 +19,12 @@ from pulsejax._plan.reduce import KEY, MONOIDS, Reduce
 from pulsejax._plan.values import Case, Meaning, Need, Value
 from pulsejax._rules import pooling, summary
 from pulsejax._rules.axes import broadcast, off_time, reshape, transpose
+from pulsejax._rules.movement import slice_axis
 from pulsejax._trace.graph import Eqn
 from pulsejax._trace.run import rebind
 
 _PRIMITIVES: dict[str, Any] = {kind: getattr(lax, kind) for kind in MONOIDS}
+_MOST_LAST_KEYS = 1024
 
 
 def _without(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -50,7 +53,9 @@ def reduce(b: Builder, kind: str, x: Value, axes: Sequence[int]) -> Value:
     # A summary inside the terms is taken out before channels are summed; a mask is best seen before that too.
     now = timed[-1:] if timed and (x.late or len(x.axes) > 1 or not fixed) else fixed
     need, shape, apply = _reducing(x, now), _without(x.shape, now), functools.partial(_PRIMITIVES[kind], axes=now)
-    if now is fixed:
+    if now is not fixed and (parts := _split_off_last_keys(b, kind, [need], shape)):
+        y = b.pointwise(MONOIDS[kind].combine, *(reduce(b, kind, part, now) for (part,) in parts))
+    elif now is fixed:
         known = Meaning(cases=meaning.zeros_kept(need))
         y = b.add(Map(lambda _, tile: apply(tile), [need], params=kind), shape, x.dtype, known)
     elif (y := _over_keys(b, kind, apply, [need], shape, x.dtype)) is None:  # type: ignore[assignment]
@@ -64,6 +69,35 @@ def _is_neutral(kind: str, dtype: Any, case: Case) -> bool:
     return case.number == MONOIDS[kind].identity(dtype)
 
 
+def _key_count(needs: Sequence[Need]) -> Size:
+    return needs[0].value.shape[needs[0].where.index(KEY)]
+
+
+def _live_keys(b: Builder, kind: str, needs: Sequence[Need]) -> tuple[Size, list[Case]]:
+    """Where a term can change the result, and the cases in which it cannot."""
+    dead: list[Size] = []
+    dropped: list[Case] = []
+    for x, where, _ in needs:
+        if meaning.is_integral(x.dtype) and x.meaning.form is not None:
+            dead.append(at(eq(x.meaning.form, int(MONOIDS[kind].identity(x.dtype))), x.shape, where))
+        else:
+            cases = [case for case in meaning.cases_of(x.meaning) if _is_neutral(kind, x.dtype, case)]
+            dead += [at(case.when, x.shape, where) for case in cases]
+            dropped += cases
+    return b.refine(1 - either(*dead)), dropped
+
+
+def _split_off_last_keys(b: Builder, kind: str, needs: Sequence[Need], shape: Shape) -> list[list[Value]]:
+    """The operands in two parts, if every query sees a few keys at the very end, as it does an appended sink."""
+    size, (live, _) = _key_count(needs), _live_keys(b, kind, needs)
+    early = both(*(lt(coordinates(shape)[axis], 2**16) for axis in time_axes(shape)))
+    count = greatest(size - KEY, both(live, early, within(KEY, UNBOUNDED, size))) if time_axes(shape) else 0
+    if not 0 < count <= _MOST_LAST_KEYS:
+        return []
+    cuts = (0, size - int(count)), (size - int(count), int(count))
+    return [[slice_axis(b, x, where.index(KEY), *cut) for x, where, _ in needs] for cut in cuts]
+
+
 def _over_keys(
     b: Builder,
     kind: str,
@@ -74,17 +108,8 @@ def _over_keys(
     params: Any = None,
 ) -> Value | None:
     """A reduction over the keys that the operands' meanings leave; None for a summary."""
-    size = next(need.value.shape[need.where.index(KEY)] for need in needs)
-    dead: list[Size] = []
-    dropped: list[Case] = []
-    for x, where, _ in needs:
-        if meaning.is_integral(x.dtype) and x.meaning.form is not None:
-            dead.append(at(eq(x.meaning.form, int(MONOIDS[kind].identity(x.dtype))), x.shape, where))
-        else:
-            cases = [case for case in meaning.cases_of(x.meaning) if _is_neutral(kind, x.dtype, case)]
-            dead += [at(case.when, x.shape, where) for case in cases]
-            dropped += cases
-    live = b.refine(1 - either(*dead))
+    size = _key_count(needs)
+    live, dropped = _live_keys(b, kind, needs)
     if not time_axes(shape) and greatest(KEY, both(live, ge(size - 1, KEY))) >= UNBOUNDED:
         return None
     if kind == "reduce_sum" and not all(case.exact for case in dropped):
@@ -133,6 +158,8 @@ def _dot(b: Builder, eqn: Eqn, lhs: Value, rhs: Value) -> Value:
         zeros = [case for need in needs for case in meaning.zeros_kept(need)]
         return b.add(Map(lambda _, *tiles: apply(*tiles), needs, params=eqn), out.shape, out.dtype, _zeros(zeros))
     if summed.count(KEY) == 1:
+        if parts := _split_off_last_keys(b, "reduce_sum", needs, out.shape):
+            return b.pointwise(jnp.add, *(_dot(b, eqn, *part) for part in parts))
         if (y := _over_keys(b, "reduce_sum", apply, needs, out.shape, out.dtype, eqn)) is not None:
             return y
         if not (lhs.late or rhs.late):

@@ -9,7 +9,7 @@ from jax import lax
 
 from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape, T, at, coordinates, inside, time_axes
-from pulsejax._index.expr import Size, both, cells, clip, mentions, within
+from pulsejax._index.expr import Size, both, cells, clip, leaves, mentions, within
 from pulsejax._index.solve import simplify
 from pulsejax._plan.builder import Builder, rule
 from pulsejax._plan.ops import Map
@@ -17,6 +17,7 @@ from pulsejax._plan.recurrence import Final, Recurrence, along, recur
 from pulsejax._plan.scatter import Scatter
 from pulsejax._plan.values import Need, Value
 from pulsejax._rules.movement import scalar
+from pulsejax._rules.pointwise import elementwise
 from pulsejax._trace.graph import Eqn
 from pulsejax._trace.run import rebind
 
@@ -146,7 +147,8 @@ _COMBINERS = {
 @rule(" ".join(_COMBINERS), _SUMMARY)
 def _scatter(b: Builder, eqn: Eqn, x: Value, indices: Value, updates: Value) -> Value:
     access, index_need = _indexed(b, x, indices, updates.shape, eqn.params["dimension_numbers"])
-    if access.in_place and not access.indexes_time and len(updates.axes) == len(x.axes):
+    whole = tuple(access.exact) == x.coords and eqn.name != "scatter"  # pointwise, and perhaps a mask
+    if access.in_place and not access.indexes_time and len(updates.axes) == len(x.axes) and not whole:
         # Each time axis of the updates is one of the result's, under another name.
         own = {access.clipped[axis]: x.coords[axis] for axis in x.axes}
         needs = [Need(x, x.coords)]
@@ -165,8 +167,31 @@ def _scattered(b: Builder, combine: str, x: Value, updates: Value, where: Sequen
         return x
     if not x.axes and updates.axes:
         return _into_bins(b, combine, x, updates, where, when)
+    if (source := _as_shift(x, updates, where, when)) is not None:
+        index, lands = source
+        new = b.view(updates, x.shape, index)
+        if combine != "set":
+            name = {"subtract": "sub", "multiply": "mul"}.get(combine, combine)
+            fn = getattr(jnp, {"min": "minimum", "max": "maximum"}.get(combine, combine))
+            new = elementwise(b, name, fn, [x, new], x.shape, x.dtype)
+        return b.choose(x.shape, [(lands, new), (1 - lands, x)], eager=True)
     (when, *index), data = b.with_data([when, *where], updates.shape)
     return b.add(Scatter(combine, x, updates, tuple(index), when, data), x.shape, x.dtype)
+
+
+def _as_shift(x: Value, updates: Value, where: Sequence[Size], when: Size) -> tuple[list[Size], Size] | None:
+    """For one window at a known place: the update that each element of `x` gets, and whether it gets one."""
+    index: list[Size | None] = [0 if n == 1 else None for n in updates.shape]
+    lands = [when]
+    for position, e in zip(x.coords, where, strict=True):
+        axis = next((axis for axis, u in enumerate(updates.coords) if mentions(e, u) and index[axis] is None), None)
+        start = e if axis is None else e - updates.coords[axis]
+        if not leaves(start) | leaves(when) <= {T.atom}:
+            return None
+        lands.append(within(position - start, 0, 1 if axis is None else updates.shape[axis]))
+        if axis is not None:
+            index[axis] = position - start
+    return None if None in index else ([e for e in index if e is not None], both(*lands))
 
 
 def _into_bins(b: Builder, combine: str, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:

@@ -1,11 +1,13 @@
 """Operations on each element alone."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from pulsejax._index.coords import Shape
 from pulsejax._index.expr import INF, bounds, cells, eq, within
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder, aligned, rule
@@ -32,30 +34,49 @@ def _pointwise(b: Builder, eqn: Eqn, *operands: Value) -> Value:
     if eqn.name == "convert_element_type" and operands[0].dtype == out.dtype:
         return operands[0]
 
+    return elementwise(b, eqn.name, lambda *xs: rebind(eqn, xs)[0], operands, out.shape, out.dtype, eqn)
+
+
+def elementwise(
+    b: Builder,
+    name: str,
+    fn: Callable[..., Any],
+    operands: Sequence[Value],
+    shape: Shape,
+    dtype: Any,
+    eqn: Eqn | None = None,
+) -> Value:
+    """The pointwise primitive called `name`, with its meaning."""
+
     def evaluate(*numbers: Any) -> Any:
         def run() -> Any:
             with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
                 scalars = [np.asarray(number).astype(x.dtype) for number, x in zip(numbers, operands, strict=True)]
-                return np.asarray(rebind(eqn, scalars)[0]).astype(float).item()
+                return np.asarray(fn(*scalars)).astype(float).item()
 
-        return b.once((eqn.name, str(eqn.params), *(x.dtype for x in operands), *map(repr, numbers)), run)
+        return b.once((name, str(eqn and eqn.params), *(x.dtype for x in operands), *map(repr, numbers)), run)
 
     def infer(result: Value) -> Meaning:
         if not all(meaning.is_float(x.dtype) or meaning.is_integral(x.dtype) for x in (result, *operands)):
             return Meaning()
-        inferred = meaning.Pointwise(eqn.name, result, operands, evaluate)
-        if inferred.meaning.form is None and eqn.name == "convert_element_type" and meaning.is_integral(out.dtype):
+        meanings = [x.meaning for x in operands]
+        if any(x.axes and not x.data for x in operands):  # offsets or limits of positions, held in a constant array
+            meanings = [m if m.form is None else m._replace(form=b.refine(m.form)) for m in meanings]
+        integral = all(meaning.is_integral(x.dtype) for x in operands)
+        inferred = meaning.Pointwise(name, result, meanings, integral, evaluate)
+        if inferred.meaning.form is None and name == "convert_element_type" and meaning.is_integral(dtype):
             return _bounded_cell(result, operands[0])
         if inferred.assumed_small is not None:
-            b.require(within(inferred.assumed_small, -_EXACTLY_HELD, _EXACTLY_HELD), out.shape)
+            b.require(within(inferred.assumed_small, -_EXACTLY_HELD, _EXACTLY_HELD), shape)
         return inferred.meaning
 
-    op = Map(lambda _, *xs: rebind(eqn, xs)[0], [aligned(x, out.shape) for x in operands], params=eqn)
-    return b.add(op, out.shape, out.dtype, infer)
+    op = Map(lambda _, *xs: fn(*xs), [aligned(x, shape) for x in operands], params=eqn or name)
+    return b.add(op, shape, dtype, infer)
 
 
 def _bounded_cell(result: Value, operand: Value) -> Meaning:
     lo, hi = _range(operand, 12)
+    lo, hi = lo - abs(lo) * 1e-6, hi + abs(hi) * 1e-6  # XLA may fuse or reorder the arithmetic
     least, most = meaning.dtype_bounds(result.dtype)
     if result.dtype == bool or not max(least, -(2**31)) <= lo <= hi <= min(most, 2**31 - 1):
         return Meaning()
@@ -98,7 +119,7 @@ _MONOTONIC: dict[str, Any] = {
     "min": np.minimum,
     "floor": np.floor,
     "ceil": np.ceil,
-    "round": lambda x: np.sign(x) * np.ceil(np.abs(x)),
+    "round": lambda x: np.array([np.floor(x), np.ceil(x)]),
     "clamp": lambda lo, x, hi: np.clip(x, lo, hi),
     "convert_element_type": lambda x: x,
 }

@@ -24,7 +24,7 @@ _refuse(
     "call_exported custom_partitioning cudnn_fusion ffi_call linear_call noinline pallas_call pure_callback vprim",
     Reason.NO_RULE,
     "runs code that pulsejax cannot see into.",
-    "Write it in JAX, call it inside a lax.scan or lax.map over time, or describe it with pulsejax.register_rule.",
+    "Write it in JAX, or call it on one frame at a time inside a lax.scan or lax.map over time.",
 )
 _refuse(
     """dot_product_attention_bwd dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd
@@ -57,8 +57,8 @@ _refuse(
 
 
 @rule(
-    """addupdate after_all check create_token debug_callback debug_print empty_ref free_ref freeze get io_callback new_ref
-    run_state swap""",
+    """addupdate after_all check create_token debug_callback debug_print empty_ref free_ref freeze get io_callback
+    new_ref run_state swap""",
     "Refused (has an effect): a stream would repeat it on every pulse. Return the value and act on it outside.",
 )
 def _effect(b: Builder, eqn: Eqn, *operands: Value) -> Value:

@@ -11,6 +11,8 @@ import numpy as np
 
 from pulsejax._lower.program import Program, State
 from pulsejax._lower.width import widest
+from pulsejax._runtime.fingerprint import fingerprint
+from pulsejax._runtime.ledger import Ledger
 from pulsejax._runtime.planned import Planned
 
 _PACKED_BYTES = 2**14  # a larger buffer costs more to copy than to pass
@@ -46,7 +48,7 @@ class Packing:
 
 
 class Compiled:
-    """`step(width)(passed, packed, *chunks)` gives the new state, the streamed outputs, and the flags if data can set any."""
+    """A step takes `(passed, packed, *chunks)`. It gives the new state, the outputs, and the flags if data sets any."""
 
     def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
         self.planned, self.program, self.weights, self.originals = planned, program, weights, originals
@@ -59,6 +61,7 @@ class Compiled:
         first = jax.jit(program.init)(weights) if planned.plan.lead_in else self._zero_state()
         self.initial: list[np.ndarray] = self.packing.pack(jax.tree.map(np.asarray, first), np)
         self.backlog_width = min(widest(planned.plan), _BACKLOG_WIDTH)
+        self.devices = list(jnp.zeros(()).devices())
         self.step = functools.cache(self._step)
 
     def _zero_state(self) -> State:
@@ -68,7 +71,9 @@ class Compiled:
         given = dict(zip(self._passed, passed, strict=True))
         return [given.get(k, x) for k, x in enumerate(self.weights)]
 
-    def advance(self, width: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any) -> tuple[Any, Any, Any]:
+    def advance(
+        self, width: int, batch: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any
+    ) -> tuple[Any, Any, Any]:
         state, results = self.program.step(self._all_weights(passed), self.packing.unpack(packed), chunks, width, False)
         return self.packing.pack(state), results, state.flags if self.planned.plan.checks else None
 
@@ -86,16 +91,24 @@ class Compiled:
     def place(self, packed: Sequence[np.ndarray]) -> list[Any]:
         return [jnp.array(x) for x in packed]
 
+    def compile(self, fn: Callable[..., Any], examples: Sequence[Any], **options: Any) -> Callable[..., Any]:
+        return jax.jit(fn, **options).lower(*examples).compile()
+
     def _step(self, width: int) -> Callable[..., Any]:
-        step = jax.jit(functools.partial(self.advance, width), donate_argnums=1)
-        return step.lower(self.passed, self.initial, *self.chunk_examples(width)).compile()
+        examples = self.passed, self.initial, *self.chunk_examples(width)
+        return self.compile(functools.partial(self.advance, width, 1), examples, donate_argnums=1)
 
     @functools.cached_property
     def end(self) -> Callable[..., Any]:
-        return jax.jit(self._finish).lower(self.passed, self.initial, np.int32(0), *self.chunk_examples(1)).compile()
+        return self.compile(self._finish, (self.passed, self.initial, np.int32(0), *self.chunk_examples(1)))
 
-    def close(self, ledger: Any, packed: Sequence[Any]) -> Any:
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        return fingerprint(self.planned, self.originals)
+
+    def close(self, ledger: Ledger, packed: Sequence[Any]) -> Any:
         """The rest of a stream's output. Nothing has changed if this raises."""
+        self.planned.raise_for(ledger.flags)
         self.planned.check_length(ledger.stepped + ledger.waiting, ended=True)
         if ledger.is_short:
             return ledger.emit_offline(self.originals)

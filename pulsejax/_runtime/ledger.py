@@ -16,10 +16,12 @@ class Ledger:
         self.planned, self.ports, self.pulse = planned, planned.signature.ports, planned.plan.pulse
         self.stepped = 0
         self.waiting = 0
+        self.flags = 0
         self.pending = [np.zeros(port.shape, port.dtype) for port in self.ports]
 
     def accept(self, pieces: tuple[Any, ...]) -> tuple[list[Any], int]:
         """Check a push. Nothing has changed if this raises."""
+        self.planned.raise_for(self.flags)
         arrays, length = self.planned.signature.accept(pieces, on_host=True)
         self.planned.check_length(self.stepped + self.waiting + length, ended=False)
         return arrays, length

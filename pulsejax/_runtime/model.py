@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._errors import PulsifyError
+from pulsejax._explain import report
 from pulsejax._functions import hits
 from pulsejax._lower.program import Program, State
 from pulsejax._plan.ops import where
 from pulsejax._plan.recurrence import along
+from pulsejax._runtime import archive, exported, saved
 from pulsejax._runtime.compiled import Compiled
 from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.pool import Pool
 from pulsejax._runtime.stream import Stream
 
 
@@ -98,7 +100,7 @@ class Model:
         if not jnp.issubdtype(jnp.result_type(first), jnp.integer) or jnp.ndim(first):
             raise PulsifyError(f"length must be an integer, not {first!r}.")
         if isinstance(first, jax.core.Tracer):
-            rest = jnp.where(first % unit == 0, first // unit, -1).astype(np.int32)
+            rest = self._planned.units(first)
         elif not 0 <= (rest := operator.index(first) // unit) <= size or first % unit:  # type: ignore[assignment]
             raise PulsifyError(f"length must be from 0 to {size * unit}, in steps of {unit}, not {first}.")
         state, results = self._program.end(self._weights, self._checked(state), arrays, rest, self._pulses(size))
@@ -116,9 +118,24 @@ class Model:
         """A batch of states, in which the `rows` (a boolean mask) start a new stream. Pure."""
         return self.hold(state, self.init(), rows)
 
-    def stream(self, resume: str | os.PathLike[str] | None = None) -> Stream:
+    def stream(self, resume: archive.Path | None = None) -> Stream:
         """A live stream, already compiled: a new one, or the one that `Stream.save` wrote to `resume`."""
-        return Stream(self._compiled, resume)
+        return Stream(self._compiled, saved.start(self._compiled, resume))
+
+    def pool(self, size: int, mesh: jax.sharding.Mesh | None = None) -> Pool:
+        """Slots for `size` live streams, already compiled. With a `mesh` they are spread over its devices."""
+        return Pool(self._compiled, size, mesh)
+
+    def export(self, path: archive.Path, platform: str = "cpu") -> None:
+        """Write `init`, `step`, `end`, the weights and the rates to one file that runs with JAX alone."""
+        exported.export(path, self._planned, self._originals, platform)
+
+    def explain(self, sample_rate: float | None = None) -> report.Report:
+        """Where delay, state and work come from. `sample_rate` is the first input's, in frames per second."""
+        planned = self._planned
+        paths = jax.tree.leaves_with_path(planned.out_tree.unflatten(range(len(planned.outputs))))
+        inputs = [(port.name, port.unit) for port in planned.signature.ports]
+        return report.explain(planned.plan, inputs, [jax.tree_util.keystr(path) for path, _ in paths], sample_rate)
 
     @functools.cached_property
     def _compiled(self) -> Compiled:

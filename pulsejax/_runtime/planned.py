@@ -41,6 +41,10 @@ class Output(NamedTuple):
         frames = evaluate(self.size, {T.atom: units})
         return frames * (frames > 0)
 
+    def owed(self, clock: Any, rest: Any, pulse: int) -> Any:
+        """How many frames of `end` lead up to the stream's last real one."""
+        return self.length(clock * pulse + rest) + self.delay - clock * self.rate
+
 
 class Planned:
     def __init__(
@@ -64,6 +68,10 @@ class Planned:
         self.outputs, self.out_tree = self._describe_outputs()
         self.program = functools.cache(functools.partial(Program, self.plan))
         self.whole: Any = None  # the jitted scan behind pulsed(x)
+
+    def units(self, frames: Any) -> Any:
+        """A traced count of the first input's frames, in units; -1 if it is no whole number of them."""
+        return jnp.where(frames % self.unit == 0, frames // self.unit, -1).astype(np.int32)
 
     def prepared(self, weights: Sequence[Any]) -> list[Any]:
         return self.program(jax.default_backend()).prepare(weights)

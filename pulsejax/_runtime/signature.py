@@ -108,6 +108,7 @@ class Signature:
         self.weight_types = [_abstract(leaves[k]) for k in self._weights]
         marks = jax.tree.structure(args).unflatten([0 if k in streamed else None for k in range(len(named))])
         self.chunk_tree = jax.tree.structure(tuple(arg for arg in marks if jax.tree.leaves(arg)))
+        self.arguments_streamed = len(self.chunk_tree.children())
         statics = tuple(map(_static_key, self._static))
         self.key = (self._tree, statics, tuple(self.ports), tuple(self._streamed), tuple(self.weight_types), self.pulse)
 

@@ -1,23 +1,22 @@
 """One live stream."""
 
-import os
 from typing import Any
 
 import numpy as np
 
 from pulsejax._errors import PulsifyError
+from pulsejax._runtime import archive, saved
 from pulsejax._runtime.compiled import Compiled
-from pulsejax._runtime.ledger import Ledger
 
 
 class Stream:
-    """Takes pieces of any size, and returns the output frames that have become final. Use it from one thread at a time."""
+    """Takes pieces of any size, and returns the frames that have become final. Use it from one thread at a time."""
 
-    def __init__(self, compiled: Compiled, resume: str | os.PathLike[str] | None = None) -> None:
-        self._compiled, self._ledger = compiled, Ledger(compiled.planned)
-        self._state: Any = compiled.place(compiled.initial)
-        self._flags = 0
-        compiled.step(1), compiled.step(compiled.backlog_width), compiled.end
+    def __init__(self, compiled: Compiled, snapshot: saved.Snapshot) -> None:
+        self._compiled, self._ledger = compiled, snapshot.ledger
+        self._steps = {width: compiled.step(width) for width in (1, compiled.backlog_width)}
+        self._end = compiled.end
+        self._state: Any = compiled.place(snapshot.packed)
 
     def push(self, *pieces: Any) -> Any:
         """Feed frames of each streamed argument, none included. A piece that is refused changes nothing."""
@@ -27,11 +26,11 @@ class Stream:
         since, steps, flags = ledger.stepped, [], None
         while ready := ledger.ready:
             width = compiled.backlog_width if ready >= compiled.backlog_width else 1
-            self._state, results, flags = compiled.step(width)(compiled.passed, self._state, *ledger.take(width))
+            self._state, results, flags = self._steps[width](compiled.passed, self._state, *ledger.take(width))
             steps.append(results)
         if flags is not None:
-            self._flags = int(np.asarray(flags))
-            self._check_open()
+            ledger.flags = int(np.asarray(flags))
+            compiled.planned.raise_for(ledger.flags)
         return ledger.emit(steps, since)
 
     def close(self) -> Any:
@@ -41,7 +40,20 @@ class Stream:
         self._state = None
         return results
 
+    def save(self, path: archive.Path) -> None:
+        """Write the stream's state for `model.stream(resume=path)`. The stream goes on."""
+        saved.save(path, self._compiled, self._snapshot())
+
+    def _snapshot(self) -> saved.Snapshot:
+        self._check_open()
+        return saved.Snapshot(self._ledger, [np.array(x) for x in self._state])
+
+    def _hand_over(self, compiled: Compiled) -> saved.Snapshot:
+        if compiled is not self._compiled and compiled.fingerprint != self._compiled.fingerprint:
+            raise PulsifyError("this stream belongs to another model.")
+        snapshot, self._state = self._snapshot(), None
+        return snapshot
+
     def _check_open(self) -> None:
         if self._state is None:
             raise PulsifyError("this stream is closed. Start another with model.stream().")
-        self._compiled.planned.raise_for(self._flags)

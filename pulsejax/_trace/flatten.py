@@ -8,7 +8,8 @@ from jax.extend.core import Literal
 
 from pulsejax import _compat
 from pulsejax._errors import PulsifyError, Reason
-from pulsejax._trace.graph import Eqn, Graph, Var, map_param
+from pulsejax._trace.counted import without_counters
+from pulsejax._trace.graph import Eqn, Graph, Var, live, map_param
 from pulsejax._trace.source import Source
 
 INLINED = {
@@ -25,12 +26,15 @@ INLINED = {
 
 def flatten(jaxpr: Any, length: int, captured: list[Any] | None = None, caller: Source | None = None) -> Graph:
     """The graph of `jaxpr`, whose first inputs are the `captured` constants."""
-    variables = _compat.open_jaxpr(jaxpr)[0].invars
-    known = [_constant(v.aval, value) for v, value in zip(variables, captured or (), strict=False)]
-    inputs = [Var(v.aval.shape, v.aval.dtype) for v in variables[len(known) :]]
+    known = _constants(captured or [])
+    inputs = [Var(v.aval.shape, v.aval.dtype) for v in _compat.open_jaxpr(jaxpr)[0].invars[len(known) :]]
     eqns: list[Eqn] = []
     outputs = _inline(jaxpr, known + inputs, length, caller, eqns)
-    return Graph(inputs, _live(eqns, outputs), outputs)
+    return Graph(inputs, live(eqns, outputs), outputs)
+
+
+def _constants(values: list[Any]) -> list[Var]:
+    return [_constant(jax.typeof(value), value) for value in values]
 
 
 def _constant(aval: Any, value: Any) -> Var:
@@ -62,7 +66,11 @@ def _inline(closed: Any, args: list[Var], length: int, caller: Source | None, eq
                     "Return the value from the function, and print or store it outside.",
                 )
             outputs = eqn.outputs = [Var(v.aval.shape, v.aval.dtype, eqn, k) for k, v in enumerate(original.outvars)]
-            eqns.append(eqn)
+            if name == "scan" and (rewritten := without_counters(eqn)):
+                body, captured, _ = _compat.trace(rewritten, [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs])
+                outputs = _inline(body, _constants(captured) + inputs, length, source, eqns)
+            else:
+                eqns.append(eqn)
         env.update(zip(original.outvars, outputs, strict=True))
     return [read(v) for v in jaxpr.outvars]
 
@@ -71,17 +79,11 @@ def _params(original: Any, length: int, source: Source) -> dict[str, Any]:
     def convert(leaf: Any) -> Any:
         if _compat.is_jaxpr(leaf):
             return flatten(leaf, length, caller=source)
+        if isinstance(leaf, jax.core.ShapedArray):
+            return leaf.shape, leaf.dtype
         return int(leaf) if isinstance(leaf, np.integer) else leaf
 
     params = {key: map_param(param, convert) for key, param in _compat.normal_params(original).items()}
     if original.primitive.name == "slice" and params["strides"] is None:
         params["strides"] = (1,) * len(params["start_indices"])
     return params
-
-
-def _live(eqns: list[Eqn], outputs: list[Var]) -> list[Eqn]:
-    needed = {v.eqn for v in outputs}
-    for eqn in reversed(eqns):
-        if eqn in needed:
-            needed.update(v.eqn for v in eqn.inputs)
-    return [eqn for eqn in eqns if eqn in needed]

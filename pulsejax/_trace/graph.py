@@ -68,6 +68,14 @@ class Graph:
         return (v for v in used if v.constant is not None)
 
 
+def live(eqns: list[Eqn], outputs: list[Var]) -> list[Eqn]:
+    needed = {v.eqn for v in outputs}
+    for eqn in reversed(eqns):
+        if eqn in needed:
+            needed.update(v.eqn for v in eqn.inputs)
+    return [eqn for eqn in eqns if eqn in needed]
+
+
 def like(template: tuple | list, items: list[Any]) -> Any:
     """`items` in the kind of sequence that `template` is."""
     return type(template)(*items) if hasattr(template, "_fields") else type(template)(items)

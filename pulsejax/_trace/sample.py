@@ -90,15 +90,18 @@ class Sampler:
         if self._max_length is not None and self._max_length < usual:
             scales.insert(self._max_length < max(16, 4 * unit), self._max_length)
         errors: list[PulsifyError] = []
-        found = None
+        found, floor = None, 0
         for scale in scales:
             try:
-                found = self._regime(scale)
+                found = self._regime(scale) if scale >= floor else None
                 break
             except PulsifyError as error:
                 errors.append(error)
                 if self._unrolls():
                     raise errors[0] from errors[0].__cause__
+                if error.__cause__ is None and error.reason is not Reason.INPUT:
+                    # It ran, but changed among these lengths. Half is below that; much less would fit anything.
+                    floor = floor or scale // 2
         if found is not None and found[1].longest >= (self._max_length or INF):
             yield found
             return
@@ -113,7 +116,7 @@ class Sampler:
         if not regimes:
             raise next((error for error in errors if error.__cause__ is None), errors[0])
         # The short samples can miss a stride longer than they are. Then the long graph covers their range too.
-        yield from regimes[::-1] if found and longer and longer[1].shortest < found[1].longest else regimes
+        yield from regimes[1:] if found and longer and longer[1].shortest < found[1].longest else regimes
 
     def _may_trace_longer(self, found: tuple[Graph, Domain] | None) -> bool:
         graphs = [g for g in self._traces.values() if isinstance(g, Graph)]
@@ -198,6 +201,7 @@ class Sampler:
             checks = [domain.nearest(n, side) for n in untested for side in (-1, 1)]
             extra = _extra_checks(graph)
             checks += [domain.nearest(top - k, -1) for k in range(min(max(self._pulse, 4), extra, top // 2))]
+            checks += [domain.nearest(top // 100 * 100, -1)] * (extra > 2)  # a multiple of most round numbers
             tested = [n for n in dict.fromkeys(lengths + checks + spare[: 1 + extra // 8]) if self._runs(n)]
             failed = next((n for n in tested if not self._agrees(graph, n)), None)
             if failed is None:
@@ -218,7 +222,7 @@ class Sampler:
 
     def _shortest(self, graph: Graph, domain: Domain, start: int, good: int, extra: int) -> int:
         """The length from which on the graph agreed with every trace."""
-        ladder = [start + k for k in range(extra // 2)] + [start + 3**k for k in range(1, extra // 2 + 1)]
+        ladder = [start + k for k in range(extra // 2)] + [start + 3 * 2**k for k in range(extra // 2)]
         ladder = sorted({n for wish in ladder if (n := domain.nearest(wish, 1)) < good})
         bad = max((n for n in ladder if not self._agrees(graph, n)), default=None)
         if bad is None:
@@ -234,11 +238,13 @@ class Sampler:
         sized = [v.shape for v in graph.constants() if time_axes(v.shape)]
         while far > 4 * top and any(at_length(math.prod(s), far) > _MOST_CONSTANT_ELEMENTS for s in sized):  # type: ignore[arg-type]
             far //= 2
-        far = domain.nearest(far, -1)
-        if far <= top or self._agrees(graph, far):
+        ladder = [n for k in range(_extra_checks(graph) // 3) if (n := 3 * top * 4**k + 1) < far] + [far]
+        lengths = (domain.nearest(n, -1) for n in ladder)
+        bad = next((n for n in lengths if n > top and not self._agrees(graph, n)), None)
+        if bad is None:
             return limit
-        guesses = [2**k + more for k in range(top.bit_length(), far.bit_length()) for more in (0, 1)]
-        return self._boundary(graph, domain, top, far, guesses)
+        guesses = [2**k + more for k in range(top.bit_length(), bad.bit_length()) for more in (0, 1)]
+        return self._boundary(graph, domain, top, bad, guesses)
 
     def _boundary(self, graph: Graph, domain: Domain, good: int, bad: int, guesses: list[int]) -> int:
         """The last length, going from `good` towards `bad`, at which the graph agrees."""

@@ -1,0 +1,87 @@
+"""The device's side of a pool: one row of state for each slot, stepped in compact batches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from pulsejax._runtime.compiled import Compiled
+
+_ROWS, _SHARED = PartitionSpec("shard"), PartitionSpec()
+
+
+class Batched:
+    """Slot `s` is row `s // shards` of shard `s % shards`. No shard ever talks to another."""
+
+    def __init__(self, compiled: Compiled, slots: int, devices: Sequence[Any]) -> None:
+        self._compiled, self.shards = compiled, len(devices)
+        self._rows = -(-slots // self.shards)
+        self._mesh = Mesh(np.array(devices), ("shard",))
+        self._passed = jax.device_put(compiled.passed, NamedSharding(self._mesh, _SHARED))
+        blank = [np.zeros((self.shards * self._rows, *x.shape), x.dtype) for x in compiled.initial]
+        self.state = jax.device_put(blank, NamedSharding(self._mesh, _ROWS), may_alias=False)
+        sizes = sorted({min(2**k, self._rows) for k in range(self._rows.bit_length() + 1)})
+        self._steps = {size: self._compile_step(size) for size in sizes}
+        index, rows = self._index([], 1)[0], [x[: self.shards] for x in blank]
+        self._get = self._compile(_gather, (_ROWS, _ROWS), (), self.state, index)
+        self._set = self._compile(_scatter, (_ROWS,) * 3, 0, self.state, index, rows)
+
+    def _compile(self, fn: Callable[..., Any], specs: tuple[Any, ...], donated: Any, *examples: Any) -> Any:
+        sharded = jax.shard_map(fn, mesh=self._mesh, in_specs=specs, out_specs=_ROWS, check_vma=False)
+        shardings = [NamedSharding(self._mesh, spec) for spec in specs]
+        return self._compiled.compile(sharded, examples, donate_argnums=donated, in_shardings=shardings)
+
+    def _compile_step(self, size: int) -> Any:
+        def step(passed: Any, state: Any, index: Any, chunks: Any) -> Any:
+            advance = functools.partial(self._compiled.advance, 1, size, passed)
+            rows = _gather(state, index)
+            if size == 1:
+                rows, *rest = jax.tree.map(lambda x: x[None], advance(*jax.tree.map(lambda x: x[0], (rows, *chunks))))
+            else:
+                rows, *rest = jax.vmap(advance)(rows, *chunks)
+            return _scatter(state, index, rows), *rest
+
+        examples = self._passed, self.state, self._index([], size)[0], self._blank_chunks(size)
+        return self._compile(step, (_SHARED, _ROWS, _ROWS, _ROWS), 1, *examples)
+
+    def _blank_chunks(self, size: int) -> list[np.ndarray]:
+        return [np.zeros((self.shards * size, *x.shape), x.dtype) for x in self._compiled.chunk_examples(1)]
+
+    def _index(self, slots: Sequence[int], size: int) -> tuple[np.ndarray, list[int]]:
+        """Each shard's rows for these slots, padded with a row that does not exist; and where each slot went."""
+        index, filled, places = np.full(self.shards * size, self._rows, np.int32), [0] * self.shards, []
+        for slot in slots:
+            row, shard = divmod(slot, self.shards)
+            places.append(shard * size + filled[shard])
+            index[places[-1]], filled[shard] = row, filled[shard] + 1
+        return index, places
+
+    def step(self, slots: Sequence[int], chunks: Sequence[Sequence[Any]]) -> tuple[list[int], list[Any], Any]:
+        """Give each slot one pulse. Returns each slot's place in the batched outputs and flags, and those."""
+        busiest = len(slots) if self.shards == 1 else np.bincount(np.asarray(slots) % self.shards).max()
+        size = next(size for size in self._steps if size >= busiest)
+        (index, places), batch = self._index(slots, size), self._blank_chunks(size)
+        for stacked, column in zip(batch, zip(*chunks, strict=True), strict=True):
+            stacked[places] = column
+        self.state, results, flags = self._steps[size](self._passed, self.state, index, batch)
+        return places, [y if y is None else np.array(y) for y in results], flags if flags is None else np.asarray(flags)
+
+    def read(self, slot: int) -> list[np.ndarray]:
+        index, (place,) = self._index([slot], 1)
+        return [np.array(np.asarray(x)[place]) for x in self._get(self.state, index)]
+
+    def write(self, slot: int, packed: Sequence[np.ndarray]) -> None:
+        rows = [np.broadcast_to(x, (self.shards, *x.shape)) for x in packed]
+        self.state = self._set(self.state, self._index([slot], 1)[0], rows)
+
+
+def _gather(state: Sequence[Any], index: Any) -> list[Any]:
+    return [jnp.take(x, index, axis=0, mode="clip") for x in state]
+
+
+def _scatter(state: Sequence[Any], index: Any, rows: Sequence[Any]) -> list[Any]:
+    return [x.at[index].set(new, mode="drop") for x, new in zip(state, rows, strict=True)]

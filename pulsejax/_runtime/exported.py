@@ -1,0 +1,55 @@
+"""Write a model as programs that need only JAX. `docs/serving.md` has the loop that runs them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pulsejax._errors import PulsifyError
+from pulsejax._runtime import archive
+from pulsejax._runtime.planned import Planned
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platform: str) -> None:
+    if platform not in _PLATFORMS:
+        raise PulsifyError(f"platform must be one of {', '.join(_PLATFORMS)}, not {platform!r}.")
+    program, plan, ports = planned.program(platform), planned.plan, planned.signature.ports
+    weights = program.prepare(originals)
+    state, tree = jax.tree.flatten(jax.eval_shape(program.init, weights))
+    chunks = [jax.ShapeDtypeStruct(port.sized(plan.pulse), port.dtype) for port in ports]
+
+    def init(weights: list[Any]) -> list[Any]:
+        return jax.tree.leaves(program.init(weights))
+
+    def step(weights: list[Any], state: list[Any], chunks: list[Any]) -> tuple[list[Any], list[Any]]:
+        after, results = program.step(weights, tree.unflatten(state), chunks, guarded=False)
+        return jax.tree.leaves(after), results
+
+    def end(weights: list[Any], state: list[Any], chunks: list[Any], length: Any) -> tuple[Any, ...]:
+        before, rest = tree.unflatten(state), planned.units(length)
+        after, results = program.end(weights, before, chunks, rest, guarded=False)
+        # Counted from this step, so that they are right however long the stream was.
+        owed = [None if out.axis is None else out.owed(before.clock, rest, plan.pulse) for out in planned.outputs]
+        return results, owed, after.flags
+
+    calls = {init: [weights], step: [weights, state, chunks], end: [weights, state, chunks, np.int32(0)]}
+    arrays = {
+        fn.__name__: np.frombuffer(jax.export.export(jax.jit(fn), platforms=[platform])(*args).serialize(), np.uint8)
+        for fn, args in calls.items()
+    }
+    about = {
+        "kind": "pulsejax exported model",
+        "platform": platform,
+        "weights": len(weights),
+        "in_axes": [port.axis for port in ports],
+        "pulse": [port.unit * plan.pulse for port in ports],
+        "out_axes": [out.axis for out in planned.outputs],
+        "out_pulse": [out.rate for out in planned.outputs],
+        "delay": [out.delay for out in planned.outputs],
+        "min_length": plan.domain.shortest * planned.unit,
+        "max_length": planned.max_length,
+    }
+    archive.write(path, about, arrays | {f"weight_{k}": np.asarray(x) for k, x in enumerate(weights)})

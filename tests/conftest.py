@@ -1,0 +1,26 @@
+import os
+
+# Read when JAX starts: virtual devices for the pool's tests.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """GPUs round float32 matrix products by default, and differently for different shapes."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_programs():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,95 @@
+"""Gradients through `pulsed(...)` and through `step` equal the offline ones."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from layers import attend, conv, normal, positions, rnn, windowed
+
+from pulsejax import PulsifyError, Reason, pulsify
+
+X, W = normal(14, 4), normal(4, 4) / 2
+
+
+@jax.custom_vjp
+def clipped_backwards(x, gain):
+    return x * gain
+
+
+clipped_backwards.defvjp(
+    lambda x, gain: (x * gain, (x, gain)), lambda saved, g: (jnp.clip(g, -0.1, 0.1), 3 * (g * saved[0]).sum(0))
+)
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), 2 * tangents[0]))
+
+CASES = {
+    "singular at the filler": lambda w, x: (
+        conv(w[0] / jnp.sqrt(conv(x @ w) ** 2 + x**2), 3, (0, 0)) + jnp.log(x[2:] ** 2)
+    ),
+    "learned first state": lambda w, x: lax.scan(lambda h, f: (jnp.tanh(h @ w + f),) * 2, w[1], conv(x))[1],
+    "attention": lambda w, x: windowed(x @ w, 3, 2),
+    "cache": lambda w, x: attend(x @ w, jnp.greater_equal(*positions(x)), -1e9),
+    "prefix and first frames": lambda w, x: rnn(jnp.concatenate([w, x]))[4:] / x[:6].std(0),
+    "cumulative": lambda w, x: lax.cumlogsumexp(conv(x @ w), 0) + jnp.cumsum(x, 0),
+    "own derivatives": lambda w, x: conv(straight_through(clipped_backwards(conv(x @ w), w[0]))),
+    "pooling": lambda w, x: jax.nn.softmax(conv(x) @ w[0]) @ x + (x @ w).var(0) + x.max(0),
+}
+
+
+def by_steps(pulsed, w, x):
+    model = pulsed.bind(w, x)
+    state, ys = lax.scan(model.step, model.init(), x[:12].reshape(3, 4, 4))
+    tail = model.end(state, jnp.concatenate([x[12:], jnp.full((2, 4), jnp.nan)]), length=jnp.array(2))
+    if model.delay is None:
+        return tail
+    return jnp.concatenate([*ys, tail])[model.delay :][: model.out_length(14)]
+
+
+def gradient(fn):
+    return jax.jit(jax.grad(lambda w, x: jnp.sin(fn(w, x)).sum(), (0, 1)))(W, X)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equal_offline(name):
+    pulsed, expected = pulsify(CASES[name], 4, in_axes=(None, 0), max_length=16), gradient(CASES[name])
+    assert all(np.isfinite(g).all() and g.any() for g in expected)
+    chex.assert_trees_all_close(gradient(pulsed), expected, rtol=2e-3, atol=2e-4)
+    chex.assert_trees_all_close(gradient(lambda w, x: by_steps(pulsed, w, x)), expected, rtol=2e-3, atol=2e-4)
+
+
+def test_weights_that_the_function_closes_over():
+    streamed = gradient(lambda w, x: pulsify(lambda x: conv(x @ w), 4)(x))
+    chex.assert_trees_all_close(streamed, gradient(lambda w, x: conv(x @ w)), rtol=1e-4, atol=1e-5)
+
+
+@jax.custom_jvp
+def crosses_time(x):
+    return conv(x)
+
+
+crosses_time.defjvp(lambda primals, tangents: (crosses_time(*primals), tangents[0]))
+
+
+@jax.custom_vjp
+def normalised_backwards(x):
+    return x
+
+
+normalised_backwards.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+
+
+@pytest.mark.parametrize("custom", [crosses_time, normalised_backwards])
+def test_only_the_gradient_of_a_derivative_that_crosses_time_is_refused(custom):
+    pulsed = pulsify(lambda w, x: custom(x @ w), 4, in_axes=(None, 0))
+    np.testing.assert_allclose(pulsed(W, X), custom(X @ W), atol=1e-5)
+    with pytest.raises(PulsifyError, match=r"test_gradients\.py") as caught:
+        gradient(pulsed)
+    assert caught.value.reason is Reason.GRADIENT

@@ -1,0 +1,94 @@
+"""Each refusal has a reason, names the user's line and gives a way forward."""
+
+import copy
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from layers import normal
+
+from pulsejax import PulsifyError, Reason, pulsify
+
+X = normal(24, 4)
+
+
+def near(x):
+    return abs(jnp.arange(len(x))[:, None] - jnp.arange(len(x))) < 3
+
+
+def printing(x):
+    jax.debug.print("{}", x)
+    return x
+
+
+# name: (function, reason, text of the line that must be named)
+CASES = {
+    "utterance mean": (lambda x: x - x.mean(0), Reason.FUTURE, "x.mean(0)"),
+    "unmasked attention": (lambda x: jax.nn.softmax(x @ x.T) @ x, Reason.FUTURE, "softmax"),
+    "mask after softmax": (lambda x: (jax.nn.softmax(x @ x.T) * near(x)) @ x, Reason.FUTURE, "softmax"),
+    "weak fill": (lambda x: jax.nn.softmax(jnp.where(near(x), x @ x.T, -10)) @ x, Reason.FUTURE, "softmax"),
+    "reverse scan": (lambda x: lax.cumsum(x, 0, reverse=True), Reason.FUTURE, "lax.cumsum"),
+    "fft": (lambda x: jnp.fft.fft(x, axis=0), Reason.FUTURE, "fft"),
+    "sort": (lambda x: jnp.sort(x, 0), Reason.FUTURE, "sort"),
+    "length": (lambda x: x / len(x), Reason.FUTURE, "x / len"),
+    "root of the length": (lambda x: x / len(x) ** 0.5, Reason.FUTURE, "** 0.5"),
+    "roll": (lambda x: jnp.roll(x, 1, 0), Reason.FUTURE, "roll"),
+    "unbounded index": (lambda x: x[x[:, 0].astype(int)], Reason.FUTURE, "astype"),
+    "channels before time": (lambda x: x.T.ravel(), Reason.FUTURE, "ravel"),
+    "first half": (lambda x: x[: len(x) // 2], Reason.MEMORY, "// 2"),
+    "twice over": (lambda x: jnp.concatenate([x, x]), Reason.FUTURE, "concatenate"),
+    "square output": (lambda x: x @ x.T, Reason.MEMORY, "x @ x.T"),
+    "stride": (lambda x: jnp.tanh(x[::3]), Reason.PULSE, "::3"),
+    "reshape": (lambda x: x.reshape(-1, 12), Reason.PULSE, "reshape"),
+    "noise": (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), Reason.NO_RULE, "random.normal"),
+    "callback": (lambda x: jax.pure_callback(np.sin, x, x), Reason.NO_RULE, "pure_callback"),
+    "printing": (printing, Reason.EFFECT, "debug.print"),
+    "branch on data": (lambda x: x if x[0, 0] > 0 else -x, Reason.TRACE, "x[0, 0] > 0"),
+    "boolean index": (lambda x: x[x[:, 0] > 0], Reason.TRACE, "> 0]"),
+    "python loop": (lambda x: jnp.stack([x[t] * 2 for t in range(len(x))]), Reason.TRACE, "range(len"),
+    "wrong width": (lambda x: x @ jnp.ones((5, 2)), Reason.TRACE, "(5, 2)"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_refused_at_bind(name):
+    fn, reason, text = CASES[name]
+    with pytest.raises(PulsifyError) as caught:
+        pulsify(fn, 4).bind(X)
+    error = caught.value
+    assert error.reason is reason
+    assert any(line.file == __file__ and text in line.text for line in error.lines)
+    assert all(part in str(error) for part in (reason.value, "test_refusals.py:", error.advice))
+    assert len(error.advice) > 20
+    assert str(copy.copy(error)) == str(error)
+
+
+def test_a_bad_pulse_names_the_sizes_that_work():
+    with pytest.raises(PulsifyError, match="multiple of 6, such as pulse=6 or pulse=12"):
+        pulsify(lambda x: (x[::2], x[::3]), 8).bind(X)
+    with pytest.raises(PulsifyError, match="multiple of 512"):
+        pulsify(lambda x: x[::512], 8).bind(X)
+
+
+def test_the_line_is_the_callers_when_a_cached_library_function_is_at_fault():
+    def first(x):
+        return jnp.sort(x, 0)
+
+    def second(x):
+        return jnp.sort(x, 0)
+
+    for fn in (first, second):
+        with pytest.raises(PulsifyError, match=f"in {fn.__name__}:"):
+            pulsify(fn).bind(X)
+
+
+def test_a_model_that_is_all_library_code_names_the_line_that_bound_it():
+    with pytest.raises(PulsifyError, match=r"test_refusals.py:\d+ .*GroupNorm"):
+        pulsify(eqx.nn.GroupNorm(2, 4), in_axes=1).bind(X.T)
+
+
+def test_dead_code_is_not_refused():
+    assert pulsify(lambda x: (jnp.sort(x, 0), 2 * x)[1]).bind(X).delay == 0
