@@ -87,5 +87,12 @@ def skew(scores: jax.Array, keys: int) -> jax.Array:
 
 
 def convolution(block: Weights, x: jax.Array) -> jax.Array:
-    x = causal_conv(block["depthwise"], jax.nn.glu(dense(block["up"], layer_norm(block["norm"], x))))
+    return after_depthwise(block, causal_conv(block["depthwise"], before_depthwise(block, x)))
+
+
+def before_depthwise(block: Weights, x: jax.Array) -> jax.Array:
+    return jax.nn.glu(dense(block["up"], layer_norm(block["norm"], x)))
+
+
+def after_depthwise(block: Weights, x: jax.Array) -> jax.Array:
     return dense(block["down"], jax.nn.silu(layer_norm(block["inner_norm"], x)))

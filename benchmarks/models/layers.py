@@ -25,16 +25,19 @@ def dense(layer: Weights, x: jax.Array) -> jax.Array:
 
 
 def causal_conv(layer: Weights, x: jax.Array, dilation: int = 1) -> jax.Array:
-    """The kernel is [taps, inputs per group, outputs]."""
-    taps, inputs, _ = layer["w"].shape
+    return conv(layer, x, dilation, padding=(len(layer["w"]) - 1) * dilation)
+
+
+def conv(layer: Weights, x: jax.Array, dilation: int = 1, padding: int = 0) -> jax.Array:
+    """The kernel is [taps, inputs per group, outputs]. The `padding` goes before the first frame."""
     y = lax.conv_general_dilated(
         x[None],
         layer["w"],
         window_strides=[1],
-        padding=[((taps - 1) * dilation, 0)],
+        padding=[(padding, 0)],
         rhs_dilation=[dilation],
         dimension_numbers=("NWC", "WIO", "NWC"),
-        feature_group_count=x.shape[-1] // inputs,
+        feature_group_count=x.shape[-1] // layer["w"].shape[1],
     )
     return y[0] + layer["b"]
 
