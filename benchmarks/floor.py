@@ -15,7 +15,9 @@ _QUEUED = 16  # on an accelerator, calls in flight at once, which hides their la
 
 def floor(size: int, flops: int) -> float:
     """Seconds to read `size` bytes or to do `flops`, whichever is longer, plus one dispatch."""
-    return max(size / bandwidth(size), flops / peak()) + dispatch()
+    # Less than this is read before the measuring call's own cost is over.
+    working_set = max(size, 2**18 if options.on_cpu() else 2**28)
+    return max(size / bandwidth(working_set), flops / peak()) + dispatch()
 
 
 @functools.cache
@@ -40,8 +42,6 @@ def peak() -> float:
 @functools.cache
 def bandwidth(size: int) -> float:
     """Bytes per second of the fastest way to read `size` bytes again and again, from whichever cache holds them."""
-    # Less than this is over before the call's own cost is.
-    size = max(size, 2**18 if options.on_cpu() else 2**28)
     matrix, vector = np.ones((size // 4096, 1024), np.float32), np.ones(1024, np.float32)
     if not options.on_cpu():
         return matrix.nbytes / _on_device(jnp.sum, matrix)

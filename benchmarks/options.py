@@ -9,15 +9,16 @@ from collections.abc import Collection
 import jax
 
 
-def parse(parser: argparse.ArgumentParser, names: Collection[str]) -> argparse.Namespace:
+def parse(parser: argparse.ArgumentParser, names: Collection[str], default: Collection[str] = ()) -> argparse.Namespace:
     """Read the options, and pin the process. `names` are what the user may select from."""
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)} (default: all)")
+    choices = f"any of {', '.join(names)} (default: {', '.join(default) or 'all'})"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=choices)
     parser.add_argument("--cores", type=int, default=1, help="how many CPU cores to pin to (default: 1)")
     parser.add_argument("--quick", action="store_true", help="small and short, to check that it runs; not for figures")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in names]:
         parser.error(f"there is no {unknown[0]}: choose from {', '.join(names)}")
-    args.names = args.names or list(names)
+    args.names = args.names or list(default or names)
     allowed = sorted(os.sched_getaffinity(0))
     if not 1 <= args.cores <= len(allowed):
         parser.error(f"--cores must be from 1 to {len(allowed)}")

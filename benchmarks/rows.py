@@ -16,7 +16,7 @@ class Peer:
     name: str
     function: str  # in benchmarks.peers; imported late, since its package may be missing
     sets_target: bool = True  # the others only have to be no faster than pulsejax
-    runs_on_gpu: bool = False
+    backends: tuple[str, ...] = ("cpu",)
     unchecked: str = ""  # why its output cannot be compared
 
     def configurations(self, workload: Workload) -> dict[str, Push]:
@@ -32,8 +32,9 @@ class Row:
 
 
 _BY_HAND = (
-    Peer("JAX by hand", "jitted:by_hand", sets_target=False, runs_on_gpu=True),
-    Peer("PyTorch", "pytorch:by_hand", sets_target=False, runs_on_gpu=True),
+    Peer("JAX by hand", "jitted:by_hand", sets_target=False, backends=("cpu", "gpu")),
+    Peer("PyTorch", "pytorch:eagerly", sets_target=False, backends=("cpu", "gpu")),
+    Peer("PyTorch, CUDA graph", "pytorch:as_graphs", sets_target=False, backends=("gpu",)),
 )
 _ORT = Peer("ONNX Runtime", "ort:by_hand")
 _TRACT = Peer("tract", "tract_runs:pulsed")

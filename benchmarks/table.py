@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+import jax
+
 from benchmarks import chart, contest, floor, options
 from benchmarks.contest import OURS, Result
 from benchmarks.report import micros, progress, show
@@ -34,7 +36,7 @@ def main() -> None:
         parser.error(f"there is no folder {args.chart.parent}")
     results = []
     for row in (ROWS[name] for name in args.names):
-        peers = tuple(peer for peer in row.peers if options.on_cpu() or peer.runs_on_gpu)
+        peers = tuple(peer for peer in row.peers if jax.default_backend() in peer.backends)
         progress(row.title if peers else f"{row.title}: left out, as its peers run on a CPU only")
         if peers:
             results.append(contest.measure(dataclasses.replace(row, peers=() if args.alone else peers), args.quick))

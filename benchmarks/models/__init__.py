@@ -1,5 +1,5 @@
-"""Offline models as a user writes them.
+"""Offline models as a user writes them. Arrays are [time, channels].
 
-Each module has `PULSE`, `LAYERS`, `weights(layers)`, `offline(weights, x)` and `example(frames)`.
-Arrays are [time, channels].
+`wavenet`, `gru` and `conformer` each have `PULSE`, `LAYERS`, `weights(layers)`, `offline(weights, x)` and
+`example(frames)`.
 """

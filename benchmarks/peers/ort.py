@@ -53,8 +53,8 @@ def configurations(
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.inter_op_num_threads, settings.log_severity_level = threads, 1, 3
         session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-        pushes[f"{threads} threads"] = plain(session, state, constants)
-        pushes[f"{threads} threads, IO binding"] = bound(session, example, state, constants)
+        pushes[f"threads={threads}"] = plain(session, state, constants)
+        pushes[f"threads={threads}, IO binding"] = bound(session, example, state, constants)
     return pushes
 
 

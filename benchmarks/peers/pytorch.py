@@ -8,15 +8,19 @@ from benchmarks.peers import torch_steps
 from benchmarks.workloads import Push, Workload
 
 
-def by_hand(workload: Workload) -> dict[str, Push]:
+def eagerly(workload: Workload) -> dict[str, Push]:
+    return {step.form: workload.from_batched(eager(step)) for step in steps(workload)}
+
+
+def as_graphs(workload: Workload) -> dict[str, Push]:
+    example = workload.as_batch(workload.pieces[0])
+    return {step.form: workload.from_batched(graphed(step, example)) for step in steps(workload)}
+
+
+def steps(workload: Workload) -> list[torch_steps.Step]:
     torch.set_num_threads(options.cores())
     torch.backends.cudnn.allow_tf32 = False
-    pushes = {}
-    for step in torch_steps.forms(workload, "cpu" if options.on_cpu() else "cuda"):
-        pushes[f"{step.form}, eager"] = eager(step)
-        if not options.on_cpu():
-            pushes[f"{step.form}, CUDA graph"] = graphed(step, workload.as_batch(workload.pieces[0]))
-    return {name: workload.from_batched(push) for name, push in pushes.items()}
+    return torch_steps.forms(workload, "cpu" if options.on_cpu() else "cuda")
 
 
 def eager(step: torch_steps.Step) -> Push:
