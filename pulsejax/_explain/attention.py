@@ -17,7 +17,13 @@ class Attention(NamedTuple):
 
     @property
     def tile(self) -> str:
-        return f"{self.queries.size} queries by {' + '.join(str(span.size) for span in self.keys)} keys"
+        queries = "1 query" if self.queries.size == 1 else f"{self.queries.size} queries"
+        return f"{queries} by {' + '.join(str(span.size) for span in self.keys)} keys"
+
+
+def scores_of(value: Value) -> list[Value]:
+    """The bands that a value reduces over their keys."""
+    return [need.value for need in value.op.needs if isinstance(value.op, Reduce) and len(need.value.axes) > 1]
 
 
 def attentions(plan: Plan) -> list[Attention]:
@@ -26,7 +32,7 @@ def attentions(plan: Plan) -> list[Attention]:
     reductions = [(x, x.op) for x in plan.delays.delay if isinstance(x.op, Reduce)]
     found, covered = [], set[Value]()
     for value, op in sorted(reductions, key=lambda pair: (pair[1].params is None, -pair[0].number)):
-        bands = [need.value for need in op.needs if len(need.value.axes) > 1]
+        bands = scores_of(value)
         if bands and (op.params is not None or covered.isdisjoint(bands)):
             covered.update(ancestors(bands, through=lambda x: len(x.axes) > 1))
             queries = plan.own_span(value, frame)

@@ -53,6 +53,10 @@ def _notable(plan: Plan, owners: dict[Kept, Value]) -> Iterator[tuple[Value, str
     yield from ((value, "diag_gather", f"skews {sizes}") for value, sizes in skews.items())
     for kept, owner in owners.items():
         if kept.kind == "head":
-            yield owner, "cache", f"reads from the first {plan.sizes[kept]} frames"
+            yield owner, "cache", f"reads from the first {_frames(plan.sizes[kept])}"
         elif kept.kind == "carry":
-            yield owner, "recurrence", f"{owner.name} over {plan.delays.rate(owner)} frames"
+            yield owner, "recurrence", f"{owner.name} over {_frames(plan.delays.rate(owner))}"
+
+
+def _frames(count: int) -> str:
+    return f"{count} frame{'s' * (count != 1)}"

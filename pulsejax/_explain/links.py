@@ -9,6 +9,7 @@ from pulsejax._index.expr import Size, both, substitute, unbounded, within
 from pulsejax._plan.frame import frames_per_pulse
 from pulsejax._plan.ops import Map
 from pulsejax._plan.plan import Plan
+from pulsejax._plan.sliding import Sliding
 from pulsejax._plan.values import Value
 
 NOW = unbounded("now", 0)  # the reader's frame
@@ -37,7 +38,13 @@ def rate_of(value: Value) -> Fraction:
 
 def cause_among(chain: Sequence[Value]) -> Value:
     """Of a reader and the values that it reads through, the first that does more than work on each frame alone."""
-    return next((value for value in chain if not isinstance(value.op, Map)), chain[0])
+    return next((value for value in chain if not _works_per_frame(value)), chain[0])
+
+
+def _works_per_frame(value: Value) -> bool:
+    if isinstance(value.op, Sliding):
+        return all(reach.taps == 1 for reach in value.op.reach.values() if reach.axis in value.axes)
+    return isinstance(value.op, Map)
 
 
 def links_of(plan: Plan) -> Links:

@@ -47,7 +47,8 @@ def dependence(links: Links, output: Value, source: Value, length: int) -> np.nd
         for link in links[value]:
             target = needed.setdefault(link.source, blank(link.source))
             rows, columns = _pairs(link.where, link.when, len(bits), len(target), length)
-            np.bitwise_or.at(target, columns, bits[rows])
+            reached, starts = np.unique(columns, return_index=True)
+            target[reached] |= np.bitwise_or.reduceat(bits[rows], starts)
     return np.unpackbits(needed.get(source, blank(source)), axis=1, count=count).T.astype(bool)
 
 
@@ -61,21 +62,31 @@ def mask(attention: Attention, length: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _pairs(where: Size, when: Size, rows: int, columns: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each NOW, and each `where` that it has for some value of the other variables at which `when` holds."""
+    """Each NOW, and each `where` that it has for some value of the other variables at which `when` holds.
+
+    The pairs are in order of `where`.
+    """
     where = substitute(where, {T: length})
     when = _without_data(both(substitute(when, {T: length}), lt(NOW, rows), within(where, 0, columns)))
     if not possible(when):
         return np.zeros(0, int), np.zeros(0, int)
     free = sorted((leaves(where) | leaves(when)) - {NOW.atom}, key=lambda atom: atom.rank)
-    ranges = [np.arange(int(least(of_atom(a), when)), int(greatest(of_atom(a), when)) + 1) for a in free]
-    found = []
-    block = max(_POINTS_AT_ONCE // math.prod(map(len, ranges)), 1)
-    for first in range(0, rows, block):
-        grids = np.meshgrid(np.arange(first, min(first + block, rows)), *ranges, indexing="ij", sparse=True)
-        known = dict(zip([NOW.atom, *free], grids, strict=True))
-        flat, holds = np.broadcast_arrays(grids[0] * columns + evaluate(where, known), evaluate(when, known))
-        found.append(np.unique(flat[holds != 0]))
-    return np.divmod(np.concatenate(found), columns)
+    limits = [(least(of_atom(atom), when), greatest(of_atom(atom), when) + 1) for atom in free]
+    if (points := math.prod(stop - start for start, stop in limits)) > _POINTS_AT_ONCE:  # an index made from data
+        found = [_between_bounds(where, when, row) * rows + row for row in range(rows)]
+    else:
+        ranges, found = [np.arange(int(start), int(stop)) for start, stop in limits], []
+        for block in np.array_split(np.arange(rows), math.ceil(rows * points / _POINTS_AT_ONCE)):
+            grids = np.meshgrid(block, *ranges, indexing="ij", sparse=True)
+            known = dict(zip([NOW.atom, *free], grids, strict=True))
+            flat, holds = np.broadcast_arrays(evaluate(where, known) * rows + grids[0], evaluate(when, known))
+            found.append(flat[holds != 0])
+    return np.divmod(np.unique(np.concatenate(found)), rows)[::-1]
+
+
+def _between_bounds(where: Size, when: Size, row: int) -> np.ndarray:
+    where, when = (substitute(e, {NOW: row}) for e in (where, when))
+    return np.arange(int(least(where, when)), int(greatest(where, when)) + 1) if possible(when) else np.arange(0)
 
 
 def _without_data(when: Size) -> Size:

@@ -13,7 +13,7 @@ import numpy as np
 
 from pulsejax._errors import PulsifyError
 from pulsejax._explain import costs, memory, plots, reach, relation, tables
-from pulsejax._explain.attention import attentions
+from pulsejax._explain.attention import attentions, scores_of
 from pulsejax._explain.figures import Figures, Hop, Input, Output
 from pulsejax._explain.latency import Rise, delay_of, delay_paths
 from pulsejax._explain.links import Links, links_of, rate_of
@@ -24,7 +24,7 @@ from pulsejax._plan.values import Value, ancestors
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FEWEST_FRAMES_DRAWN, _MOST_FRAMES_DRAWN = 24, 8192
+_FEWEST_FRAMES_DRAWN, _MOST_FRAMES_DRAWN = 24, 4096
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -116,7 +116,8 @@ class Report(Figures):
 
     def _drawn_length(self, *wishes: float) -> int:
         """A length that shows a few steps, and as many frames as wished if that is not too many."""
-        frames = max(min(max(wishes), _MOST_FRAMES_DRAWN), 6 * self.pulse, _FEWEST_FRAMES_DRAWN, self.min_length)
+        frames = min(max(*wishes, 6 * self.pulse, _FEWEST_FRAMES_DRAWN), _MOST_FRAMES_DRAWN)
+        frames = max(frames, 2 * self.pulse, self.min_length)
         domain = self._plan.domain
         units = domain.nearest(math.ceil(frames / self.pulse) * self._plan.pulse, 1)
         return self._unit * (units if units <= self._plan.longest else domain.nearest(int(self._plan.longest), -1))
@@ -161,7 +162,8 @@ def explain(
 
 
 def _hop(rise: Rise, unit: int) -> Hop:
-    return Hop(costs.place_of(rise.cause.line), rise.cause.name, float(rise.added * unit), float(rise.total * unit))
+    name = "attention" if scores_of(rise.cause) else rise.cause.name
+    return Hop(costs.place_of(rise.cause.line), name, float(rise.added * unit), float(rise.total * unit))
 
 
 def _chosen(what: str, choice: Any, names: Sequence[Any]) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pulsejax._explain.figures import Figures, Hop, LineCost, Output, Place
 
 _MOST_ROWS = 12
-_WIDEST_CODE = 56
+_WIDEST_CODE = 52
 
 
 class Table(NamedTuple):
@@ -42,7 +42,11 @@ def as_html(figures: Figures) -> str:
 
 
 def label(place: Place | None) -> str:
-    return f"{os.path.basename(place.file)}:{place.number}" if place else "(library)"
+    if place is None:
+        return "(library)"
+    file = os.path.basename(place.file)
+    in_notebook = file.removesuffix(".py").isdigit()  # a cell's file is named by a hash
+    return f"{place.function if in_notebook else file}:{place.number}"
 
 
 def _code(place: Place | None) -> str:
