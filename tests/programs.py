@@ -457,7 +457,7 @@ def main():
             kinds = {AssertionError: "WRONG", PulsifyError: "NEEDLESSLY REFUSED"}
             counts[kind := kinds.get(type(error), "CRASHED")] += 1
             print(f"seed {seed} {kind}: {program}\n{type(error).__name__}: {error}\n", flush=True)
-        if seed % 50 == 49:
+        if seed % 25 == 24:
             print(f"up to seed {seed}: {dict(counts)}", flush=True)
             jax.clear_caches()
     print(dict(counts))

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.signal as jss
 import numpy as np
+import pytest
 from jax import lax
 from wild.parts import noise, weight
 
+from pulsejax import PulsifyError
 from pulsejax.testing import assert_streams
 
 
@@ -72,12 +74,14 @@ def test_ufunc_accumulate_drawdown():
     assert assert_streams(drawdown, noise(30), lengths=[1, 29]).delay == (0, 0)
 
 
-def test_moving_average_by_cumsum_difference():
-    def average(x):
-        total = jnp.cumsum(jnp.insert(x, 0, 0.0))
+def test_moving_average_by_cumsum_difference_needs_pad_not_insert():
+    def average(padded):
+        total = jnp.cumsum(padded)
         return (total[5:] - total[:-5]) / 5
 
-    assert assert_streams(average, noise(30), lengths=[5, 29]).delay == 4
+    assert assert_streams(lambda x: average(jnp.pad(x, (1, 0))), noise(30), lengths=[5, 29]).delay == 4
+    with pytest.raises(PulsifyError, match=r"jnp\.insert"):
+        assert_streams(lambda x: average(jnp.insert(x, 0, 0.0)), noise(30))
 
 
 def test_mamba_block():
@@ -179,13 +183,14 @@ def test_vocoder_with_waveform_and_mel():
     assert assert_streams(vocoder, noise(40), noise(10, 3), pulse=(8, 2), lengths=[4, 36]).delay == 4
 
 
-def test_harmonic_synthesiser_by_interp():
+def test_harmonic_synthesiser_by_interp_is_refused():
     def synth(pitch):
         frames = len(pitch)
         per_sample = jnp.interp(jnp.arange(4 * frames) / 4, jnp.arange(frames), pitch)
         return jnp.sin(jnp.cumsum(0.1 * per_sample))
 
-    assert_streams(synth, noise(20), pulse=4, lengths=[2, 19])
+    with pytest.raises(PulsifyError, match=r"jnp\.interp"):
+        assert_streams(synth, noise(20), pulse=4)
 
 
 def test_rational_resampler_by_zero_stuffing():
