@@ -78,6 +78,11 @@ class Figures:
         return self.inputs[0].pulse
 
     @property
+    def slowest(self) -> Output:
+        """The output with the most latency."""
+        return max(self.outputs, key=lambda out: -1 if out.latency is None else out.latency, default=Output(""))
+
+    @property
     def flops(self) -> int:
         """Arithmetic operations per step."""
         return sum(line.flops for line in self.lines)

@@ -73,9 +73,7 @@ class Report(Figures):
     def plot_delay(self, output: int | str | None = None, ax: Axes | None = None) -> Axes:
         """Draw how delay builds up on the way to an output: by default, the slowest."""
         if output is None:
-            output = max(
-                range(len(self.outputs)), key=lambda k: (self.outputs[k].latency or 0, self.outputs[k].rate or 0)
-            )
+            output = self.outputs.index(self.slowest) if self.outputs else 0
         y = self._plan.outputs[_chosen("output", output, [out.name for out in self.outputs])]
         streams = [x for x in ancestors([y]) if x in self._paths]
         order, unit = [x.number for x in streams], self._unit

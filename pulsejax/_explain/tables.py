@@ -91,7 +91,7 @@ def _summary(figures: Figures) -> list[str]:
 def _tables(figures: Figures) -> list[Table]:
     header = ("output", "frames per step", "delay", "look-ahead", "receptive field")
     tables = [Table("Outputs", "<>>>>", header, [_output_row(figures, out) for out in figures.outputs])]
-    slowest = max(figures.outputs, key=lambda out: out.latency or 0, default=Output(""))
+    slowest = figures.slowest
     title = f"What sets the latency of {slowest.name or 'the output'}, in input frames"
     tables.append(Table(title, "<<>><", ("line", "operation", "times", "adds", "code"), _path(figures, slowest.path)))
     tables.append(Table("By source line", "<>>><", ("line", "delay", "state", "FLOPs", "code"), _lines(figures)))
