@@ -88,8 +88,8 @@ def generation(quick: bool) -> list[dict[str, str]]:
         """A bare loop, which spares the reference the bookkeeping of `generate`."""
         tokens, piece, cache = [], torch.tensor([prompt]), None
         for _ in range(count):
-            result = reference(piece, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            piece, cache = result.logits.argmax(-1), result.past_key_values
+            result = reference(piece, cache=cache, use_cache=True, logits_to_keep=1)
+            piece, cache = result.logits.argmax(-1), result.cache
             tokens.append(piece.item())
         return tokens
 

@@ -117,7 +117,7 @@ def mimi_codec(direction: str, quick: bool = False) -> Workload:
         read = ("decoder", "upsample", "output_proj")
     weight_bytes = nbytes([x for name, x in weights.items() if any(part in name for part in read)])
     filled = config["sliding_window"] // mimi.LATENT_STRIDE + 1
-    # Offline, a new query and a new key each add a row of the window, so half the window counts it once.
+    # Offline, a frame adds a row and a column of scores. At half the window's length, that is one full window.
     work = flops.per_pulse(offline, weights, example, pulse, after=filled // 2)
     return Workload(f"mimi-{direction}", offline, weights, example, pulse, weight_bytes, work, 4 if quick else filled)
 

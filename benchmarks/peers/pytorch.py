@@ -9,7 +9,11 @@ from benchmarks.workloads import Push, Workload
 
 
 def eagerly(workload: Workload) -> dict[str, Push]:
-    return {step.form: workload.from_batched(eager(step)) for step in steps(workload)}
+    return {
+        f"{step.form}, threads={threads}": workload.from_batched(eager(step, threads))
+        for step in steps(workload)
+        for threads in (sorted({1, options.cores()}) if options.on_cpu() else [1])
+    }
 
 
 def as_graphs(workload: Workload) -> dict[str, Push]:
@@ -18,17 +22,18 @@ def as_graphs(workload: Workload) -> dict[str, Push]:
 
 
 def steps(workload: Workload) -> list[torch_steps.Step]:
-    torch.set_num_threads(options.cores())
     torch.backends.cudnn.allow_tf32 = False
     return torch_steps.forms(workload, "cpu" if options.on_cpu() else "cuda")
 
 
-def eager(step: torch_steps.Step) -> Push:
+def eager(step: torch_steps.Step, threads: int) -> Push:
     state = step.initial
 
     @torch.inference_mode()
     def push(x: np.ndarray) -> np.ndarray:
         nonlocal state
+        if torch.get_num_threads() != threads:  # the setting is global
+            torch.set_num_threads(threads)
         y, *state = step(torch.from_numpy(x).to(state[0].device), *state)
         return y.cpu().numpy()
 
