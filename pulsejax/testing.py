@@ -102,7 +102,9 @@ class _Check:
     def pushed(self, n: int) -> list[Any]:
         stream, pieces, start, rng = self.model.stream(), [], 0, np.random.default_rng(n)
         while start < n:
-            stop = min(n, start + int(rng.choice([0, 1, self.pulse, self.pulse, rng.integers(3 * self.pulse + 2)])))
+            stop = min(
+                n, start + int(rng.choice([0, 1, self.pulse, self.pulse, int(rng.integers(3 * self.pulse + 2))]))
+            )
             pieces.append(self.leaves(stream.push(*self.chunks(self.cut(start, stop)))))
             start = stop
         return self.joined([*pieces, self.leaves(stream.close())])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pulsejax._index.coords import Shape, T, at_length, coordinates, time_axes
-from pulsejax._index.expr import Size, clip, combine, eq, evaluate, ge, leaves, select
+from pulsejax._index.expr import Size, bounds, clip, combine, eq, evaluate, ge, leaves, select
 from pulsejax._index.fit import Fitter
 
 _MOST_PIECES = 12
@@ -80,10 +80,15 @@ def _affine(arrays: Sequence[np.ndarray], xs: Shape, fit: Fitter) -> Iterator[Si
         int(largest[(*centre[:axis], i + 1, *centre[axis + 1 :])] - largest[centre]) if n > 1 else 0
         for axis, (i, n) in enumerate(zip(centre, largest.shape, strict=True))
     ]
+    uneven: list[tuple[Size, int]] = []
+    for axis, x in enumerate(xs):  # a few offsets on an axis of fixed size need not be evenly spaced
+        profile = largest[(*centre[:axis], slice(None), *centre[axis + 1 :])] - largest[centre]
+        if bounds(x)[1] < _MOST_PIECES and (formula := _pieces(profile, x)) is not None:
+            uneven, steps[axis] = [*uneven, (formula, 1)], 0
     centres = [tuple((n - 1) // 2 for n in array.shape) for array in arrays]
     origin = fit([int(array[c]) - int(np.dot(steps, c)) for array, c in zip(arrays, centres, strict=True)])
     if origin is not None:
-        linear = combine([(origin, 1), *zip(xs, steps, strict=True)])
+        linear = combine([(origin, 1), *uneven, *zip(xs, steps, strict=True)])
         yield linear
         lo, hi = fit([array.min() for array in arrays]), fit([array.max() for array in arrays])
         if lo is not None and hi is not None:

@@ -178,6 +178,10 @@ def atoms(e: Size) -> Iterator[Atom]:
     return visit(e)
 
 
+def has_product(e: Size) -> bool:
+    return any(atom.kind == "product" for atom in atoms(e))
+
+
 def _floor(x: float, divisor: int) -> float:
     return x if math.isinf(x) else int(x) // divisor
 
@@ -262,11 +266,11 @@ def select(flag: Size, a: Size, b: Size) -> Size:
 
 
 def both(*flags: Size) -> Size:
-    return functools.reduce(lambda a, b: select(a, b, 0), flags, 1)
+    return functools.reduce(lambda a, b: select(a, b, 0), flags) if flags else 1
 
 
 def either(*flags: Size) -> Size:
-    return functools.reduce(lambda a, b: select(a, 1, b), flags, 0)
+    return functools.reduce(lambda a, b: select(a, 1, b), flags) if flags else 0
 
 
 def maximum(a: Size, b: Size) -> Size:

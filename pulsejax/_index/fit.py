@@ -38,15 +38,16 @@ class Fitter:
                 self._bases += [found] * bool(slope(found, T))
         return self._found[key]
 
-    def untested_lengths(self) -> list[int]:
-        """Lengths that would pin each floor down: the two sides of one of its jumps."""
+    def untested_lengths(self, jumps: int) -> list[int]:
+        """Lengths that would pin each floor down: the two sides of a few of its jumps in a row."""
         wanted: list[int] = []
         for term in self._terms:
             for floor in (of_atom(a) for a in atoms(term) if a.kind == "div"):
                 cycle, start = period(floor, T), min(self.lengths)
                 jump = _first_jump(floor, start, start + cycle)
-                seen = {n % cycle for n in (*self.lengths, *wanted)}
-                wanted += [n for n in (jump - 1, jump) if n % cycle not in seen]
+                seen = {n % (jumps * cycle) for n in (*self.lengths, *wanted)}
+                sides = (jump + k * cycle - side for k in range(jumps) for side in (1, 0))
+                wanted += [n for n in sides if n % (jumps * cycle) not in seen]
         return wanted
 
     def _column(self, e: Size) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Division by a size that depends on T, as when a reshape's row length does."""
 
-from pulsejax._index.expr import Atom, Expr, Size, atoms, both, combine, of_atom, within
+from pulsejax._index.expr import Atom, Expr, Size, both, combine, has_product, of_atom, within
 from pulsejax._index.solve import possible
 
 _MOST_CARRIES = 16
@@ -33,7 +33,7 @@ def divide(e: Size, divisor: Size, given: Size) -> list[tuple[Size, Size, Size]]
     factor, scale = divisor.terms[0]
     quotient = _cofactor(e, factor) // scale
     remainder = e - quotient * divisor
-    if any(atom.kind == "product" for atom in atoms(remainder)):
+    if has_product(remainder):
         return None
     if not possible(given, 1 - within(remainder, 0, divisor)):
         return [(1, quotient, remainder)]

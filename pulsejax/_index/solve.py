@@ -59,8 +59,19 @@ def _eliminate(rows: Rows) -> float:
         rows = kept
 
 
+@functools.lru_cache(maxsize=4096)
+def _facts_of(atom: Atom) -> list[Size]:
+    """What is known of an atom that is not split: its bounds, and for a floor its remainder."""
+    this = of_atom(atom)
+    facts = [sign * (this - int(bound)) for sign, bound in ((1, atom.lo), (-1, atom.hi)) if math.isfinite(bound)]
+    if atom.kind == "div":
+        remainder = atom.args[0] - atom.args[1] * this
+        facts += [remainder, atom.args[1] - 1 - remainder]
+    return facts
+
+
 def _linear_maximum(goal: Size, facts: tuple[Size, ...]) -> float:
-    """The maximum of `goal` where no fact is negative. Atoms other than floors are free within their bounds."""
+    """The maximum of `goal` where no fact is negative."""
     numbers: dict[Atom, int] = {}
     pending = [(fact, 0) for fact in facts] + [(goal, -1)]
     rows: Rows = {}
@@ -70,11 +81,7 @@ def _linear_maximum(goal: Size, facts: tuple[Size, ...]) -> float:
         for atom, c in e.terms if isinstance(e, Expr) else ():
             if atom not in numbers:
                 numbers[atom] = len(numbers) + 1
-                this = of_atom(atom)
-                pending += [(s * (this - int(b)), 0) for s, b in ((1, atom.lo), (-1, atom.hi)) if math.isfinite(b)]
-                if atom.kind == "div":
-                    remainder = atom.args[0] - atom.args[1] * this
-                    pending += [(remainder, 0), (atom.args[1] - 1 - remainder, 0)]
+                pending += [(fact, 0) for fact in _facts_of(atom)]
             terms[numbers[atom]] = c
         if not _add(rows, terms, e.const if isinstance(e, Expr) else e):
             return -INF
@@ -129,3 +136,15 @@ def simplify(e: Size, given: Size) -> Size:
         return 0 if not possible(given, of_atom(atom)) else None if possible(given, 1 - of_atom(atom)) else 1
 
     return rewrite(e, decide)
+
+
+@functools.lru_cache(maxsize=4096)
+def as_floor(e: Size) -> Size:
+    """`e` as one floor or remainder, if it equals one. JAX spells both as a truncation and a correction."""
+    floors = [atom for atom in atoms(e) if atom.kind == "div"]
+    for atom in floors if len(floors) <= 2 else ():
+        for plain in (of_atom(atom), atom.args[0] - atom.args[1] * of_atom(atom)):
+            for candidate in (plain, -plain):
+                if (gap := greatest(e - candidate)) == least(e - candidate):
+                    return candidate + int(gap)
+    return e

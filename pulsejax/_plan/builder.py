@@ -9,7 +9,7 @@ import numpy as np
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import Shape, T, at, coordinates, inside, time_axes
 from pulsejax._index.describe import Pattern, describe
-from pulsejax._index.expr import INF, Atom, Size, atoms, both, cells, eq, mentions, rewrite, var
+from pulsejax._index.expr import INF, Atom, Size, both, cells, eq, has_product, mentions, rewrite, var
 from pulsejax._index.fit import Fitter
 from pulsejax._index.solve import greatest, least, simplify
 from pulsejax._plan import meaning, tangle
@@ -49,11 +49,12 @@ class Builder:
         self.eqn: Eqn | None = None
         self.pinned: dict[int, np.ndarray] = {}  # the arguments whose values the plan has looked at
         self.tangled: set[Value] = set()  # values moved from a reshape that mixes time into other axes
+        self.provisos: dict[int, Size] = {}  # by cell: what must hold for the bounds that forms put on it
         self._weights = weights
         self._known: dict[Hashable, Any] = {}
 
     def refusal(self, problem: str, reason: Reason, advice: str) -> PulsifyError:
-        return PulsifyError(problem, reason, [self.eqn and self.eqn.line], advice)
+        return PulsifyError(problem, reason, [self.eqn.line if self.eqn else None], advice)
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._known:
@@ -75,7 +76,7 @@ class Builder:
         if form is None and meaning.is_integral(dtype):
             value.meaning = Meaning(meaning.own_cell(value))
         elif timed and form is not None and scale == 1 and rounded is None and not cells(form):
-            if all(atom.kind != "product" for atom in atoms(form)):
+            if not has_product(form):
                 value.op, value.data = Index(form), False
         return value
 
@@ -164,7 +165,7 @@ class Builder:
 
     def _describe(self, value: Value) -> Meaning:
         sources = [x.op for x in ancestors([value]) if isinstance(x.op, (Argument, Literal))]
-        arrays = [op.array if isinstance(op, Literal) else self._weights[op.position] for op in sources]  # type: ignore[attr-defined]
+        arrays = [op.array if isinstance(op, Literal) else self._weights[op.position] for op in sources]
         if not all(isinstance(x, (np.ndarray, jax.Array)) and not isinstance(x, jax.core.Tracer) for x in arrays):
             return value.meaning
         with jax.ensure_compile_time_eval():
@@ -183,7 +184,10 @@ class Builder:
         )
 
     def refine(self, e: Size) -> Size:
-        """`e`, with what the constant arrays in it hold written out."""
+        """`e` for use as an index or a mask, with what the constant arrays in it hold written out."""
+        for atom in cells(e):
+            if atom.name in self.provisos:
+                self.require(self.provisos.pop(atom.name), self.values[atom.name].shape)
 
         def look(atom: Atom) -> Size | None:
             if atom.kind != "cell" or (array := self.values[atom.name]).timed:

@@ -26,7 +26,7 @@ from pulsejax._index.solve import greatest, least, possible
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder
 from pulsejax._plan.reduce import KEY, Reduce
-from pulsejax._plan.values import Value
+from pulsejax._plan.values import Value, ancestors
 
 _MOST_ALTERNATIVES = 6
 
@@ -34,6 +34,7 @@ _MOST_ALTERNATIVES = 6
 def check_rows(b: Builder, values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
     """Refuse rows that positions alone leave empty. Returns flags that the run must watch for the others."""
     maxima = [v for v in values if isinstance(v.op, Reduce) and v.op.fill is not None]
+    _check_softmax_use(values, maxima)
     empty = {v: when for v in maxima if possible(_given(b, v), when := _empty(b, v, values))}
     if empty and not _reaches(b, values, outputs, empty):
         maxima = [v for v in maxima if v not in empty]
@@ -50,6 +51,20 @@ def check_rows(b: Builder, values: Sequence[Value], outputs: Sequence[Value]) ->
         b.eqn, level = value.eqn, np.asarray(value.op.fill / 2, value.dtype)  # type: ignore[attr-defined]
         flags.append(b.pointwise(functools.partial(jnp.greater_equal, level), value, dtype=bool))
     return flags
+
+
+def _check_softmax_use(values: Sequence[Value], maxima: Sequence[Value]) -> None:
+    """An added fill counts as exclusion only before a softmax, which subtracts the maximum from the scores."""
+    shifts = [v.op.needs[-1].value for v in values if v.name == "sub" and len(v.axes) > 1 and v.op.needs]
+    subtracted = set(ancestors(shifts, through=lambda value: not isinstance(value.op, Reduce)))
+    for value in maxima:
+        if value not in subtracted and not all(case.exact for case in value.op.needs[0].value.meaning.cases):
+            raise PulsifyError(
+                "a masked key may still hold this maximum, because the fill is only added to it.",
+                Reason.FUTURE,
+                [value.line],
+                "Mask with jnp.where(mask, scores, -jnp.inf).",
+            )
 
 
 def _given(b: Builder, value: Value) -> Size:
@@ -122,9 +137,12 @@ def _reaches(b: Builder, values: Sequence[Value], outputs: Sequence[Value], empt
                 when = need.when if trusted else 1
                 found += [both(when, at(c, need.value.shape, need.where)) for c in spoiled.get(need.value, ())]
         if found:
-            found = [both(c, *_unseen(b, c, value, empty)) for c in found]
             constant = either(*(c.when for c in value.meaning.cases if c.exact and not _uses(b, c.when, spoiled)))
-            found = [c for c in dict.fromkeys(both(c, 1 - constant) for c in found) if possible(_given(b, value), c)]
+            found = [
+                c
+                for c in dict.fromkeys(_narrowed(c, 1 - constant, *_unseen(b, c, value, empty)) for c in found)
+                if possible(_given(b, value), c)
+            ]
             found = [c for k, c in enumerate(found) if not any(_implies(c, d) for d in found[:k])]
         if found:
             vague = value.op.remembers or len(found) > _MOST_ALTERNATIVES or any(len(leaves(c)) > 24 for c in found)
@@ -140,6 +158,10 @@ def _unseen(b: Builder, spoiled: Size, value: Value, empty: dict[Value, Size]) -
                 if value.shape[axis] is row.op.size and value.coords[axis] not in mark.args:
                     place = dict(zip(row.coords, mark.args, strict=True)) | {KEY: value.coords[axis]}
                     yield 1 - substitute(row.op.live, place)
+
+
+def _narrowed(condition: Size, *facts: Size) -> Size:
+    return both(condition, *(fact for fact in facts if not _implies(condition, fact)))
 
 
 def _implies(a: Size, b: Size) -> bool:

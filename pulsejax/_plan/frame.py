@@ -89,7 +89,7 @@ class Frame:
         if not leaves(e - origin) & moving and (span := _around(e, origin, 1)):
             return [span]
         rates = (slope(eventually(e, self.clock), self.clock), self.rate(size))
-        bases = [int(rate) * self.clock for rate in rates if rate is not None and rate.denominator == 1]
+        bases = [rate.numerator * self.clock // rate.denominator for rate in rates if rate is not None]
         for base in [*bases, 0, origin]:
             if span := _around(e, base, given):
                 return [span]

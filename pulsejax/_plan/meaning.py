@@ -171,12 +171,12 @@ def _integer_form(name: str, forms: list[Size], dtype: Any) -> Size | None:
     if name in _ARITHMETIC:
         return _ARITHMETIC[name](*forms)
     if name == "mul":
-        return None if any(atom.kind == "product" for atom in atoms(a * b)) else a * b
+        return None if expr.has_product(a * b) else a * b
     if name == "sign":
         return ge(a, 1) - lt(a, 0)
     if isinstance(b, int) and b and name in ("div", "rem"):
         return expr.truncate(a, b) if name == "div" else a - b * expr.truncate(a, b)
-    if isinstance(b, int) and 0 <= b < 31 and name in ("shift_right_arithmetic", "shift_left"):
+    if isinstance(b, int) and 0 <= b < 7 and name in ("shift_right_arithmetic", "shift_left") and dtype.kind == "i":
         return a * 2**b if name == "shift_left" else a // 2**b
     if isinstance(b, int) and b > 0 and b & (b + 1) == 0 and name == "and":
         return a % (b + 1)
@@ -212,14 +212,14 @@ def _real_form(name: str, operands: Sequence[Meaning]) -> Meaning:
     else:
         return Meaning()
     exact = not errors and scale & (scale - 1) == 0 and any(isinstance(f, int) for f in forms)
-    moving = [e for e in errors if not isinstance(e, int) and not any(a.kind == "product" for a in atoms(e))]
+    moving = [e for e in errors if not isinstance(e, int) and not expr.has_product(e)]
     return Meaning(form, (), scale, None if exact else moving[0] if moving else form)
 
 
 def _with_unknown(name: str, position: int, case: Case, on_scores: bool) -> Case | None:
     """What a binary operation gives where only one operand is known."""
     if case.number == 0 and (name == "mul" or (name, position) == ("div", 0)):
-        return Case(case.when, 0.0, case.exact and name == "mul")
+        return None if case.when == 1 else Case(case.when, 0.0, case.exact and name == "mul")
     number = -case.number if (name, position) == ("sub", 1) else case.number
     shifted = known(case.when, number, False, case.excluded)
     # Elsewhere, or everywhere, a large constant is an offset that the data may well cancel.
@@ -296,15 +296,22 @@ class Pointwise:
         return Meaning(cases=tuple(known(case.when, self.evaluate(case.number)) for case in cases))
 
     def _whole(self) -> Size | None:
-        """The operand rounded to an integer. If it is itself rounded, it must never lie on one."""
+        """The operand rounded to an integer. One that is itself rounded may fall either side of a tie."""
         form, _, scale, rounded = self.meanings[0]
         if form is None or not isinstance(scale, int):
             return None
         if rounded is not None:
-            if not isinstance(form, expr.Expr) or form.const % math.gcd(scale, *(c for _, c in form.terms)) == 0:
+            if not isinstance(form, expr.Expr):
                 return None
             self.assumed_small = rounded
-        return {"floor": form // scale, "ceil": -(-form // scale)}.get(self.name, expr.truncate(form, scale))
+
+        def whole(e: Size) -> Size:
+            return {"floor": e // (2 * scale), "ceil": -(-e // (2 * scale))}.get(self.name, expr.truncate(e, 2 * scale))
+
+        if rounded is None:
+            return whole(2 * form)
+        lo, hi = whole(2 * form - 1), whole(2 * form + 1)
+        return expr.clip(own_cell(self.result, (-INF, INF)), lo, hi) if possible(lt(lo, hi)) else lo
 
     def _margin(self) -> tuple[Size, bool] | None:
         """The first operand less the second, scaled to an integer, and whether that is exact."""

@@ -108,7 +108,7 @@ def where(flags: Any, a: Any, b: Any) -> Any:
         return a
     dtype = getattr(a, "dtype", None) or b.dtype
     shape = np.broadcast_shapes(flags.shape, np.shape(a), np.shape(b))
-    a, b = (lax.full(shape, x, dtype) if np.isscalar(x) else _spread(x, shape) for x in (a, b))
+    a, b = (_spread(x, shape) if hasattr(x, "shape") else lax.full(shape, x, dtype) for x in (a, b))
     return lax.select(_spread(flags != 0, shape), a, b)
 
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from pulsejax._errors import PulsifyError, Reason
-from pulsejax._index.coords import unending
-from pulsejax._index.expr import INF, Expr, atoms, clip, eventually, ge, period, slope
+from pulsejax._index.coords import T, unending
+from pulsejax._index.expr import INF, Expr, atoms, clip, eventually, ge, mentions, period, slope
 from pulsejax._index.solve import greatest, least
 from pulsejax._plan import state
 from pulsejax._plan.builder import Builder
@@ -179,9 +179,10 @@ class Plan:
         value, spans, zeroed = key
         if not value.timed:
             return None
-        if frame.last is None and self.delays.ready.get(value) == AT_END:  # no frame of this step depends on it
-            return Tile([], lambda: jnp.zeros(value.shape, value.dtype))
         kept = value in self.delays.delay
+        at_the_end = self.delays.ready.get(value) == AT_END or (kept and mentions(eventually(spans[0].start, T), T))
+        if frame.last is None and at_the_end:  # no frame of this step needs it, unless as the zeros past the end
+            return Tile([], lambda: jnp.zeros(value.tile_shape(spans), value.dtype))
         if kept and spans[0] != self.own_span(value, frame):
             return self._recall(value, spans[0], frame, reader or value)
         if not zeroed:

@@ -6,16 +6,19 @@ everything that only moves data are composed, and the composition is streamed. T
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pulsejax._errors import PulsifyError, Reason
-from pulsejax._index.coords import Shape, coordinates, flat_index, inside
-from pulsejax._index.expr import Size, both, either
+from pulsejax._index.coords import Shape, coordinates, flat_index, inside, time_axes
+from pulsejax._index.expr import Size, both, either, has_product, within
 from pulsejax._index.polynomial import divide
-from pulsejax._index.solve import possible
+from pulsejax._index.solve import possible, simplify
 from pulsejax._plan.ops import Index, Map
+from pulsejax._plan.reduce import MONOIDS
 from pulsejax._plan.values import Meaning, Need, Op, Value, ancestors
+from pulsejax._plan.view import View
 from pulsejax._trace.graph import Eqn
 
 if TYPE_CHECKING:
@@ -64,6 +67,11 @@ def _locate(b: Builder, value: Value, index: Shape, when: Size, given: Size) -> 
         if not op.moves:
             raise _cannot(b, value)
         for need in value.needs_at(index):
+            if has_product(need.when):
+                # Zero padding of a flattened matrix. The range of its rows says the same, without a product.
+                if not (isinstance(op, View) and isinstance(op.source.op, Mix)):
+                    raise _cannot(b, value)
+                need = need._replace(when=1)
             if possible(given, when, need.when):
                 yield from _locate(b, need.value, need.where, both(when, need.when), given)
         return
@@ -75,14 +83,17 @@ def _locate(b: Builder, value: Value, index: Shape, when: Size, given: Size) -> 
             raise _cannot(b, value)
         cases = [(both(a, c), axes | dict(zip(old, part, strict=True))) for a, axes in cases for c, part in split]
     for case, axes in cases:
-        yield from _locate(b, op.source, tuple(axes.get(axis, 0) for axis in range(len(op.source.shape))), case, given)
+        where = tuple(axes.get(axis, 0) for axis in range(len(op.source.shape)))
+        ranges = (within(e, 0, size) for e, size in zip(where, op.source.shape, strict=True))
+        real = simplify(both(*itertools.filterfalse(has_product, ranges)), both(given, case))
+        yield from _locate(b, op.source, where, both(case, real), given)
 
 
 def _cannot(b: Builder, value: Value) -> PulsifyError:
     return PulsifyError(
         "this reshape spreads each frame over the whole result, and what follows does not gather them again.",
         Reason.FUTURE,
-        [value.line, b.eqn and b.eqn.line],
+        [value.line, b.eqn.line if b.eqn else None],
         "Transpose so that time comes first among the axes that are merged or split.",
     )
 
@@ -105,11 +116,15 @@ def on_interleaved(b: Builder, eqn: Eqn, operands: list[Value]) -> list[Value] |
     """Per-frame work does not mind the order of frames, so after `[B, T] -> [B * T]` it runs on `[T * B]`."""
     streams = [x for x in operands if x.axes and not _is_even(x)]
     batches = {x.op.batch if isinstance(x.op, Mix) else 0 for x in streams}
-    sizes = {tuple(n for n in x.shape if not isinstance(n, int)) for x in [*streams, *eqn.outputs]}
-    if len(batches) != 1 or len(sizes) != 1 or not (batch := batches.pop()):
+    shapes = [x.shape for x in streams] + [v.shape for v in eqn.outputs]
+    sizes = {tuple(shape[axis] for axis in time_axes(shape)) for shape in shapes}
+    totals = eqn.name in MONOIDS and not time_axes(eqn.outputs[0].shape)  # nor does a sum over all of them
+    if len(batches) != 1 or not (len(sizes) == 1 or totals) or not (batch := batches.pop()):
         return None
     twins = [x.op.interleaved if isinstance(x.op, Mix) and x.op.interleaved else x for x in operands]
     results = b.apply(eqn, twins)
+    if totals:
+        return results
     made = ancestors(results, through=lambda value: value not in twins)
     if any(not isinstance(x.op, Map) for x in made if x not in twins and x.timed):
         return None

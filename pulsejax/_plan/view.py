@@ -97,7 +97,7 @@ def take(x: Any, axis: int, index: Any) -> Any:
     if isinstance(index, np.ndarray):
         start = int(index.flat[0])
         strides = [int(np.take(index, 1, k).flat[0]) - start if n > 1 else 0 for k, n in enumerate(index.shape)]
-        regular = start + sum(s * u for s, u in zip(strides, np.indices(index.shape, sparse=True), strict=True))
+        regular = start + np.tensordot(strides, np.indices(index.shape), 1)
         dims = [(n, s) for n, s in zip(index.shape, strides, strict=True) if n > 1]
         nested = all(s > sum((m - 1) * t for m, t in dims[k + 1 :]) for k, (_, s) in enumerate(dims))
         if nested and (regular == index).all():

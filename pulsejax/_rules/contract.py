@@ -9,7 +9,7 @@ from jax import lax
 
 from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape, at, coordinates, inside, time_axes
-from pulsejax._index.expr import INF, Expr, Size, both, either, eq, ge, lt, substitute, var, within
+from pulsejax._index.expr import INF, Expr, Size, both, cells, either, eq, ge, lt, of_atom, substitute, var, within
 from pulsejax._index.solve import greatest, possible
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder, rule
@@ -115,7 +115,9 @@ def _over_keys(
     if kind == "reduce_sum" and not all(case.exact for case in dropped):
         # An empty row is 0 / 0 throughout. Its own position joins the window, so that the NaN shows as offline.
         for own in (x for x, n in zip(coordinates(shape), shape, strict=True) if n is size):
-            if possible(b.domain.condition, inside(coordinates(shape), shape), 1 - substitute(live, {KEY: own})):
+            seen = substitute(live, {KEY: own})
+            missed = [1 - substitute(seen, {of_atom(a): truth for a in cells(seen)}) for truth in (0, 1)]
+            if possible(b.domain.condition, inside(coordinates(shape), shape), *missed):
                 live = either(live, eq(KEY, own))
     fills = [case.number for case in dropped if kind == "reduce_max" and case.number > -INF]
     return b.add(Reduce(kind, apply, needs, size, live, max(fills, default=None), params), shape, dtype)

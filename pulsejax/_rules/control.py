@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pulsejax import _compat
@@ -12,13 +13,14 @@ from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.expr import Expr
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.values import Value
+from pulsejax._plan.frame import Frame
+from pulsejax._plan.values import Grid, Op, Spans, Tile, Value
 from pulsejax._rules import movement, pointwise
 from pulsejax._rules.axes import per_frame
 from pulsejax._rules.derivatives import works_per_frame
 from pulsejax._rules.recurrent import scan_over_time
 from pulsejax._trace.graph import Eqn, Graph, param_leaves
-from pulsejax._trace.run import run_eqn, scan_parts
+from pulsejax._trace.run import has_loop, run_eqn, scan_parts
 
 
 def _whole(b: Builder, eqn: Eqn, operands: Sequence[Value]) -> list[Value] | None:
@@ -31,9 +33,20 @@ def _whole(b: Builder, eqn: Eqn, operands: Sequence[Value]) -> list[Value] | Non
         return None
     if not all(works_per_frame(graph, size[0], b.domain) for graph in param_leaves(tuple(eqn.params.values()), Graph)):
         return None
-    return per_frame(
-        b, eqn, operands, lambda tile, *xs: run_eqn(eqn, xs, lambda n: n if isinstance(n, int) else tile[0])
-    )
+    loops = [b.add(_Exists(), size, np.dtype(bool))] if has_loop(eqn) else []
+
+    def apply(tile: Sequence[int], *xs: Any) -> list[Any]:
+        return run_eqn(eqn, xs[: len(operands)], lambda n: n if isinstance(n, int) else tile[0], *xs[len(operands) :])
+
+    return per_frame(b, eqn, [*operands, *loops], apply)
+
+
+class _Exists(Op):
+    eager = False
+
+    def tile(self, value: Value, frame: Frame, spans: Spans) -> Tile:
+        shape = value.tile_shape(spans)
+        return Tile([Grid(frame.exists(value.shape, spans), shape)], lambda grid: jnp.broadcast_to(grid != 0, shape))
 
 
 @rule("scan", "Streams over time, forwards. Over layers or within a frame it streams if its body does.")
@@ -47,7 +60,7 @@ def _scan(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     for k in range(length)[:: -1 if eqn.params["reverse"] else 1]:
         results = b.translate(eqn.params["jaxpr"], [*consts, *carry, *(movement.item(b, x, 0, k) for x in xs)])
         carry, rows[k] = results[: len(carry)], results[len(carry) :]
-    return carry + [movement.stack(b, column, 0) for column in zip(*map(rows.get, range(length)), strict=True)]  # type: ignore[arg-type]
+    return carry + [movement.stack(b, column, 0) for column in zip(*map(rows.get, range(length)), strict=True)]
 
 
 @rule("cond", "Streams if every branch does. The delay is that of the slowest branch, whichever is taken.")

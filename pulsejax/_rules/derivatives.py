@@ -50,7 +50,7 @@ def works_per_frame(graph: Graph, size: Size, domain: Domain, sums: bool = False
 
 def _is_local(x: Value) -> bool:
     op = x.op
-    plain = isinstance(op, (Argument, Map)) and not isinstance(op, Choose)
+    plain = (isinstance(op, Map) or not (op.needs or isinstance(op, Index))) and not isinstance(op, Choose)
     return len(x.axes) < 2 and not x.late and (plain or (isinstance(op, Index) and isinstance(op.formula, int)))
 
 
@@ -114,9 +114,9 @@ def _differentiate(original: Any, *args: Any) -> list[Any]:
     return jax.vjp(call, _only_inexact(primals))[1](directions)[0]
 
 
-def _rebuild(eqn: Eqn, args: Sequence[Any], resize: Resize) -> list[Any]:
+def _rebuild(eqn: Eqn, args: Sequence[Any], resize: Resize, real: Any) -> list[Any]:
     def call(*xs: Any) -> list[Any]:
-        return run_graph(eqn.params["call_jaxpr"], xs, resize)
+        return run_graph(eqn.params["call_jaxpr"], xs, resize, real)
 
     def derive(primals: Sequence[Any], directions: Sequence[Any]) -> list[Any]:
         length = resize(next(n for v in eqn.inputs for n in v.shape if isinstance(n, Expr)))

@@ -158,8 +158,8 @@ def _scatter(b: Builder, eqn: Eqn, x: Value, indices: Value, updates: Value) -> 
     if eqn.name == "scatter" and eqn.params["update_jaxpr"] is not None and eqn.params["update_jaxpr"].eqns:
         raise b.refusal(".at[].apply along time.", Reason.NO_RULE, "Use jnp.where with a mask of positions.")
     clips = eqn.params["mode"] == _CLIP
-    where, when = (access.clipped, 1) if clips else (access.exact, access.in_range)
-    return _scattered(b, _COMBINERS[eqn.name], x, updates, where, when)
+    places, when = (access.clipped, 1) if clips else (access.exact, access.in_range)
+    return _scattered(b, _COMBINERS[eqn.name], x, updates, places, when)
 
 
 def _scattered(b: Builder, combine: str, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
@@ -168,15 +168,14 @@ def _scattered(b: Builder, combine: str, x: Value, updates: Value, where: Sequen
     if not x.axes and updates.axes:
         return _into_bins(b, combine, x, updates, where, when)
     if (source := _as_shift(x, updates, where, when)) is not None:
-        index, lands = source
-        new = b.view(updates, x.shape, index)
+        new, lands = b.view(updates, x.shape, source[0]), source[1]
         if combine != "set":
             name = {"subtract": "sub", "multiply": "mul"}.get(combine, combine)
             fn = getattr(jnp, {"min": "minimum", "max": "maximum"}.get(combine, combine))
             new = elementwise(b, name, fn, [x, new], x.shape, x.dtype)
         return b.choose(x.shape, [(lands, new), (1 - lands, x)], eager=True)
-    (when, *index), data = b.with_data([when, *where], updates.shape)
-    return b.add(Scatter(combine, x, updates, tuple(index), when, data), x.shape, x.dtype)
+    formulas, data = b.with_data([when, *where], updates.shape)
+    return b.add(Scatter(combine, x, updates, formulas[1:], formulas[0], data), x.shape, x.dtype)
 
 
 def _as_shift(x: Value, updates: Value, where: Sequence[Size], when: Size) -> tuple[list[Size], Size] | None:

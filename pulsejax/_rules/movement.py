@@ -129,7 +129,7 @@ def _rev(b: Builder, eqn: Eqn, x: Value) -> Value:
         if axis in x.axes:
             x = b.view(x, x.shape, where)
         else:
-            x = rearranged(b, lambda _, tile, axis=axis: lax.rev(tile, [axis]), x, x.shape, where)  # type: ignore[misc]
+            x = rearranged(b, lambda _, tile, axis=axis: lax.rev(tile, [axis]), x, x.shape, where)
     return x
 
 
@@ -145,7 +145,7 @@ def _tile(b: Builder, eqn: Eqn, x: Value) -> Value:
         where = replaced(coordinates(shape), axis, coordinates(shape)[axis] % n)
         if isinstance(size, int):
             reps = replaced([1] * len(shape), axis, count)
-            x = rearranged(b, lambda _, tile, reps=reps: jnp.tile(tile, reps), x, shape, where)  # type: ignore[misc]
+            x = rearranged(b, lambda _, tile, reps=reps: jnp.tile(tile, reps), x, shape, where)
         else:
             x = b.view(x, shape, where)
     return x

@@ -9,9 +9,10 @@ import numpy as np
 
 from pulsejax._index.coords import Shape
 from pulsejax._index.expr import INF, bounds, cells, eq, within
+from pulsejax._index.solve import as_floor
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder, aligned, rule
-from pulsejax._plan.ops import Map
+from pulsejax._plan.ops import Index, Map
 from pulsejax._plan.values import Meaning, Value
 from pulsejax._trace.graph import Eqn
 from pulsejax._trace.run import rebind
@@ -61,13 +62,20 @@ def elementwise(
             return Meaning()
         meanings = [x.meaning for x in operands]
         if any(x.axes and not x.data for x in operands):  # offsets or limits of positions, held in a constant array
-            meanings = [m if m.form is None else m._replace(form=b.refine(m.form)) for m in meanings]
+            meanings = [
+                m if x.timed or m.form is None else m._replace(form=b.refine(m.form))
+                for x, m in zip(operands, meanings, strict=True)
+            ]
         integral = all(meaning.is_integral(x.dtype) for x in operands)
         inferred = meaning.Pointwise(name, result, meanings, integral, evaluate)
         if inferred.meaning.form is None and name == "convert_element_type" and meaning.is_integral(dtype):
             return _bounded_cell(result, operands[0])
         if inferred.assumed_small is not None:
-            b.require(within(inferred.assumed_small, -_EXACTLY_HELD, _EXACTLY_HELD), shape)
+            small = within(inferred.assumed_small, -_EXACTLY_HELD, _EXACTLY_HELD)
+            if len(result.axes) < 2 and (form := inferred.meaning.form) is not None and cells(form):
+                b.provisos[result.number] = small
+            else:
+                b.require(small, shape)
         return inferred.meaning
 
     op = Map(lambda _, *xs: fn(*xs), [aligned(x, shape) for x in operands], params=eqn or name)
@@ -137,7 +145,10 @@ def select(b: Builder, which: Value, cases: Any) -> Value:
     if isinstance(form, int):
         return cases[form]
     if which.timed and not cells(form):
-        return b.choose(shape, list(zip(conditions, cases, strict=True)), eager=True)
+        chosen = b.choose(shape, list(zip(conditions, cases, strict=True)), eager=True)
+        if isinstance(chosen.op, Index) and (plain := as_floor(chosen.op.formula)) is not chosen.op.formula:
+            return b.index(plain, shape, chosen.dtype)
+        return chosen
     needs = [aligned(x, shape)._replace(when=when) for when, x in zip(conditions, cases, strict=True)]
     op = Map(lambda _, *xs: jax.lax.select_n(*xs), [aligned(which, shape), *needs], params="select")
     return b.add(op, shape, cases[0].dtype, meaning.moved(needs))

@@ -91,7 +91,8 @@ class _Expander:
             return self.selected(x, op)
         parts = [self.terms(operand) for operand in operands]
         if all(len(terms) == 1 and terms[0] == Term(factor=terms[0].factor) for terms in parts):
-            return [Term(factor=self.again(x, _timeless(x.shape), *(terms[0].factor for terms in parts)))]  # type: ignore[misc]
+            factors = filter(None, (terms[0].factor for terms in parts))
+            return [Term(factor=self.again(x, _timeless(x.shape), *factors))]
         name = op.params.name if isinstance(op.params, Eqn) else op.params
         if (op.moves and len(operands) == 1) or (name == "convert_element_type" and x.dtype.kind == "f"):
             on_stream, on_summary = (functools.partial(self.again, x, s) for s in (x.shape, _timeless(x.shape)))
@@ -214,7 +215,7 @@ def _accumulate(b: Builder, term: Term, like: Value) -> Value:
         ]
         offsets = [old - new for old, new in zip(means, new_means, strict=True)]
         subsets = itertools.product(*([1, y - m] for y, m in zip(ys[::-1], new_means[::-1], strict=True)))
-        added = jnp.stack([math.prod(parts, start=weight).sum(axis, keepdims=True) for parts in subsets])
+        added = jnp.stack([functools.reduce(jnp.multiply, parts, weight).sum(axis, keepdims=True) for parts in subsets])
         moments = sums.plus(tuple(decay * jnp.stack(_moved(m, offsets)) for m in moments), added)
         return ((*moments, new_top, mass, *new_means),)
 

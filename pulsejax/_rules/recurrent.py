@@ -1,5 +1,6 @@
 """Scans and cumulative operations along time. Frames that do not exist never advance them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from pulsejax._plan.values import Value
 from pulsejax._rules.axes import off_time
 from pulsejax._rules.summary import Total
 from pulsejax._trace.graph import Eqn, Graph
-from pulsejax._trace.run import rebind, run_graph, scan_parts, unsized
+from pulsejax._trace.run import is_key, rebind, run_graph, scan_parts, unsized
 
 _CUMULATIVE = {
     "cumsum": MONOIDS["reduce_sum"],
@@ -64,19 +65,33 @@ class Scan(Recurrence):
     def __init__(self, eqn: Eqn, operands: Sequence[Value]) -> None:
         self.eqn, self.body = eqn, eqn.params["jaxpr"]
         first = scan_parts(eqn, operands)[1]
-        start = None if all(meaning.uniform(x) == 0 for x in first) else lambda *tiles: scan_parts(eqn, tiles)[1]
-        super().__init__(operands, eqn.params["length"], first, self._advance, start)  # type: ignore[arg-type]
+        stored = jax.eval_shape(_as_stored, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in first])
+        start = None if all(meaning.uniform(x) == 0 for x in first) else self._start
+        super().__init__(operands, eqn.params["length"], stored, self._advance, start)
+
+    def _start(self, *tiles: Any) -> Carry:
+        return _as_stored(scan_parts(self.eqn, tiles)[1])
 
     def _advance(self, carry: Carry, real: Any, *tiles: Any) -> tuple[Any, ...]:
-        consts, _, xs = scan_parts(self.eqn, tiles)
-        return scan_frames(self.body, consts, carry, xs, real)
+        consts, first, xs = scan_parts(self.eqn, tiles)
+        *ys, carry = scan_frames(self.body, consts, tuple(map(_restored, carry, first)), xs, real)
+        return (*ys, _as_stored(carry))
+
+
+def _as_stored(carry: Sequence[Any]) -> Carry:
+    """State is plain arrays, so that it can be packed and saved."""
+    return tuple(jax.random.key_data(x) if is_key(x.dtype) else x for x in carry)
+
+
+def _restored(x: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like.dtype) else x
 
 
 def scan_frames(body: Graph, consts: Sequence[Any], carry: Carry, xs: Sequence[Any], real: Any) -> tuple[Any, ...]:
     all_real = isinstance(real, np.ndarray) and real.all()
 
     def step(old: Carry, frame: tuple[Any, Sequence[Any]]) -> tuple[Carry, list[Any]]:
-        results = run_graph(body, [*consts, *old, *frame[1]], unsized)
+        results = run_graph(body, [*consts, *old, *frame[1]], unsized, frame[0])
         new = results[: len(old)]
         kept = new if all_real else [where(frame[0], a, b) for a, b in zip(new, old, strict=True)]
         return tuple(kept), results[len(old) :]
@@ -85,7 +100,7 @@ def scan_frames(body: Graph, consts: Sequence[Any], carry: Carry, xs: Sequence[A
     if len(real) == 1:
         carry, ys = step(carry, jax.tree.map(lambda x: x[0], frames))
         return (*(jnp.expand_dims(y, 0) for y in ys), carry)
-    carry, ys = lax.scan(step, carry, frames, len(real))  # type: ignore[arg-type]
+    carry, ys = lax.scan(step, carry, frames, len(real))
     return (*ys, carry)
 
 
@@ -100,6 +115,11 @@ def scan_over_time(b: Builder, eqn: Eqn, operands: Sequence[Value]) -> list[Valu
     count = eqn.params["num_carry"]
     running = recur(b, Scan(eqn, operands))
     lasts = [
-        b.add(Final(running, lambda carry, k=k: carry[k]), v.shape, v.dtype) for k, v in enumerate(eqn.outputs[:count])
-    ]  # type: ignore[misc]
+        b.add(Final(running, functools.partial(_last, k), [x]), x.shape, x.dtype)
+        for k, x in enumerate(scan_parts(eqn, operands)[1])
+    ]
     return lasts + b.results(running, eqn.outputs[count:])
+
+
+def _last(k: int, carry: Carry, first: Any) -> Any:
+    return _restored(carry[k], first)

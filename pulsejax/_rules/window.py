@@ -31,7 +31,8 @@ def _check_window(b: Builder, eqn: Eqn, sizes: Any) -> None:
         )
 
 
-def _padded(b: Builder, x: Value, fill: Value, axis: int, before: Size, after: Size, dilation: int = 1) -> Value:
+def _padded(b: Builder, x: Value, fill: Value, axis: int, padding: Sequence[Size], dilation: int = 1) -> Value:
+    before, after = padding
     size = (x.shape[axis] - 1) * dilation + 1 + before + after
     return pad_axis(b, x, fill, axis, before, size, dilation - 1)
 
@@ -48,7 +49,7 @@ def _conv(b: Builder, eqn: Eqn, x: Value, kernel: Value) -> Value:
     if len(timed) == 1 and spec.lhs_dilation[timed[0]] > 1 and dims.lhs_spec[2 + timed[0]] in x.axes:
         return _transposed(b, spec, timed[0], x, kernel, out.shape, out.dtype)
     for k in timed:
-        x = _padded(b, x, scalar(b, 0, x.dtype), dims.lhs_spec[2 + k], *spec.padding[k], spec.lhs_dilation[k])
+        x = _padded(b, x, scalar(b, 0, x.dtype), dims.lhs_spec[2 + k], spec.padding[k], spec.lhs_dilation[k])
         spec = spec._replace(padding=replaced(spec.padding, k, (0, 0)), lhs_dilation=replaced(spec.lhs_dilation, k, 1))
     return _valid(b, spec, x, kernel, out.shape, out.dtype)
 
@@ -85,10 +86,17 @@ def _transposed(b: Builder, spec: Convolution, k: int, x: Value, kernel: Value, 
     phased = replaced(replaced(sizes, rhs[0], channels * phases), rhs[2 + k], depth)
     kernel = b.add(Map(split_phases, [Need(kernel, coordinates(sizes, "r"))]), phased, kernel.dtype)
     length, time = x.shape[lhs[2 + k]] + depth - 1, out[2 + k]
-    x = _padded(b, x, scalar(b, 0, x.dtype), lhs[2 + k], depth - 1, depth - 1)
+    x = _padded(b, x, scalar(b, 0, x.dtype), lhs[2 + k], (depth - 1, depth - 1))
     neutral = {"padding": (0, 0), "lhs_dilation": 1, "rhs_dilation": 1, "window_strides": 1}
-    plain = spec._replace(**{key: replaced(getattr(spec, key), k, value) for key, value in neutral.items()})
-    y = _valid(b, plain, x, kernel, replaced(replaced(shape, time, length), out[1], channels * phases), dtype)
+    changes: dict[str, Any] = {key: replaced(getattr(spec, key), k, value) for key, value in neutral.items()}
+    y = _valid(
+        b,
+        spec._replace(**changes),
+        x,
+        kernel,
+        replaced(replaced(shape, time, length), out[1], channels * phases),
+        dtype,
+    )
 
     feature = out[1]
     y = reshape(b, y, (*y.shape[:feature], groups, phases, channels // groups, *y.shape[feature + 1 :]))
@@ -111,7 +119,7 @@ def _pool(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     for axis in timed:
         if rest and (padding[axis], dilation[axis]) != ((0, 0), 1):
             _check_neutral(b, eqn, fills[0])
-        xs = [_padded(b, x, fill, axis, *padding[axis], dilation[axis]) for x, fill in zip(xs, fills, strict=False)]
+        xs = [_padded(b, x, fill, axis, padding[axis], dilation[axis]) for x, fill in zip(xs, fills, strict=False)]
         padding, dilation = replaced(padding, axis, (0, 0)), replaced(dilation, axis, 1)
     reach = {
         axis: Reach(axis, p["window_dimensions"][axis], p["window_strides"][axis], p["window_dilation"][axis])

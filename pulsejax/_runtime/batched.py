@@ -66,6 +66,7 @@ class Batched:
         size = next(size for size in self._steps if size >= busiest)
         (index, places), batch = self._index(slots, size), self._blank_chunks(size)
         for stacked, column in zip(batch, zip(*chunks, strict=True), strict=True):
+            stacked[...] = column[0]  # spare rows get real input: the model need not terminate on any other
             stacked[places] = column
         self.state, results, flags = self._steps[size](self._passed, self.state, index, batch)
         return places, [y if y is None else np.array(y) for y in results], flags if flags is None else np.asarray(flags)

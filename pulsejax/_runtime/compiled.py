@@ -44,7 +44,7 @@ class Packing:
                 shape = leaves[k].shape
                 leaves[k] = buffer if len(ks) == 1 else buffer[start : start + math.prod(shape)].reshape(shape)
                 start += math.prod(shape)
-        return self._tree.unflatten(leaves)
+        return jax.tree.unflatten(self._tree, leaves)
 
 
 class Compiled:

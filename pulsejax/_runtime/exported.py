@@ -25,17 +25,21 @@ def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platf
         return jax.tree.leaves(program.init(weights))
 
     def step(weights: list[Any], state: list[Any], chunks: list[Any]) -> tuple[list[Any], list[Any]]:
-        after, results = program.step(weights, tree.unflatten(state), chunks, guarded=False)
+        after, results = program.step(weights, jax.tree.unflatten(tree, state), chunks, guarded=False)
         return jax.tree.leaves(after), results
 
     def end(weights: list[Any], state: list[Any], chunks: list[Any], length: Any) -> tuple[Any, ...]:
-        before, rest = tree.unflatten(state), planned.units(length)
+        before, rest = jax.tree.unflatten(tree, state), planned.units(length)
         after, results = program.end(weights, before, chunks, rest, guarded=False)
         # Counted from this step, so that they are right however long the stream was.
         owed = [None if out.axis is None else out.owed(before.clock, rest, plan.pulse) for out in planned.outputs]
         return results, owed, after.flags
 
-    calls = {init: [weights], step: [weights, state, chunks], end: [weights, state, chunks, np.int32(0)]}
+    calls: dict[Any, list[Any]] = {
+        init: [weights],
+        step: [weights, state, chunks],
+        end: [weights, state, chunks, np.int32(0)],
+    }
     arrays = {
         fn.__name__: np.frombuffer(jax.export.export(jax.jit(fn), platforms=[platform])(*args).serialize(), np.uint8)
         for fn, args in calls.items()

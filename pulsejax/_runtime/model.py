@@ -101,7 +101,7 @@ class Model:
             raise PulsifyError(f"length must be an integer, not {first!r}.")
         if isinstance(first, jax.core.Tracer):
             rest = self._planned.units(first)
-        elif not 0 <= (rest := operator.index(first) // unit) <= size or first % unit:  # type: ignore[assignment]
+        elif not 0 <= (rest := operator.index(first) // unit) <= size or first % unit:
             raise PulsifyError(f"length must be from 0 to {size * unit}, in steps of {unit}, not {first}.")
         state, results = self._program.end(self._weights, self._checked(state), arrays, rest, self._pulses(size))
         return (state, self._listed(results)) if return_state else self._listed(results)

@@ -96,7 +96,7 @@ class Planned:
         marks, tree = jax.tree.flatten(self.graph.out_tree.unflatten(plan.outputs), is_leaf=_lists_hits)
         outputs = []
         for mark, x in zip(marks, plan.outputs, strict=True):
-            if _lists_hits(mark) and (not x.axes or math.prod(x.shape[: x.axes[0]]) != 1):  # type: ignore[arg-type]
+            if _lists_hits(mark) and (not x.axes or math.prod(x.shape[: x.axes[0]]) != 1):
                 raise PulsifyError(
                     "pulsejax.nonzero lists hits in order of axis 0, which must be time.",
                     Reason.FUTURE,

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,6 +68,7 @@ def _per_leaf(name: str, prefix: Any, args: tuple[Any, ...]) -> list[Any]:
     prefix = tuple(prefix) if isinstance(prefix, list) else prefix
     if len(args) == 1 and isinstance(prefix, dict):
         prefix = (prefix,)
+    tree: Any
     options, tree = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     try:
         parts = tree.flatten_up_to(args)
@@ -76,7 +77,7 @@ def _per_leaf(name: str, prefix: Any, args: tuple[Any, ...]) -> list[Any]:
     return [option for option, part in zip(options, parts, strict=True) for _ in jax.tree.leaves(part)]
 
 
-def _static_key(leaf: Any) -> Hashable:
+def _static_key(leaf: Any) -> Any:
     try:
         hash(leaf)
     except TypeError:
@@ -106,9 +107,9 @@ class Signature:
         self._weights = [k for k, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS) and k not in streamed]
         self._static = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
         self.weight_types = [_abstract(leaves[k]) for k in self._weights]
-        marks = jax.tree.structure(args).unflatten([0 if k in streamed else None for k in range(len(named))])
-        self.chunk_tree = jax.tree.structure(tuple(arg for arg in marks if jax.tree.leaves(arg)))
-        self.arguments_streamed = len(self.chunk_tree.children())
+        marks = jax.tree.unflatten(jax.tree.structure(args), [0 if k in streamed else None for k in range(len(named))])
+        self.chunk_tree: Any = jax.tree.structure(tuple(arg for arg in marks if jax.tree.leaves(arg)))
+        self.arguments_streamed = sum(bool(jax.tree.leaves(arg)) for arg in marks)
         statics = tuple(map(_static_key, self._static))
         self.key = (self._tree, statics, tuple(self.ports), tuple(self._streamed), tuple(self.weight_types), self.pulse)
 
@@ -122,7 +123,7 @@ class Signature:
         leaves = list(self._static)
         for k, x in zip(self._weights + self._streamed, arrays, strict=True):
             leaves[k] = x
-        return self._tree.unflatten(leaves)
+        return jax.tree.unflatten(self._tree, leaves)
 
     def call(self, *arrays: Any) -> Any:
         args, kwargs, fn = self.arguments(*arrays)

@@ -63,9 +63,9 @@ class _Merger:
         first = _present(graphs)[0]
         if any((len(g.outputs), g.out_tree) != (len(first.outputs), first.out_tree) for g in _present(graphs)):
             raise _differs(None, "returns another structure")
-        inputs = [tuple(g and g.inputs[k] for g in graphs) for k in range(len(first.inputs))]
+        inputs = [tuple(g.inputs[k] if g else None for g in graphs) for k in range(len(first.inputs))]
         self.vars.update({seen: Var(self.shape(seen, None), _present(seen)[0].dtype) for seen in inputs})
-        outputs = [self.resolve(tuple(g and g.outputs[k] for g in graphs)) for k in range(len(first.outputs))]
+        outputs = [self.resolve(tuple(g.outputs[k] if g else None for g in graphs)) for k in range(len(first.outputs))]
         merged_inputs = [self.vars[seen] for seen in inputs]
         varies = any(eqn.varies for eqn in self.eqns) or any(map(_var_varies, merged_inputs + outputs))
         self.graph = Graph(merged_inputs, self.eqns, outputs, varies, first.out_tree)
@@ -126,7 +126,9 @@ class _Merger:
         if len(template.outputs) == 1:
             results = [seen]
         else:
-            results = [tuple(v and v.eqn and v.eqn.outputs[k] for v in seen) for k in range(len(template.outputs))]
+            results = [
+                tuple(v.eqn.outputs[k] if v and v.eqn else None for v in seen) for k in range(len(template.outputs))
+            ]
         shapes = [self.shape(result, template) for result in results]
         params = {key: self.param([row and (row[key],) for row in rows], template)[0] for key in template.params}
         traced = [v.eqn for v in _present(seen) if v.eqn and v.eqn.name == template.name]
@@ -137,7 +139,7 @@ class _Merger:
         self.vars.update(zip(results, eqn.outputs, strict=True))
         self.eqns.append(eqn)
 
-    def integer(self, values: Sequence[int | None], eqn: Eqn | None) -> Size:
+    def integer(self, values: Sequence[Any], eqn: Eqn | None) -> Size:
         fitted = self.fit.where([value is not None for value in values])(_present(values))
         if fitted is None:
             raise _differs(eqn, "has a size that follows no simple rule")
@@ -149,7 +151,9 @@ class _Merger:
             raise _differs(eqn, "has another rank or dtype")
         if len({v.shape for v in present}) == 1:
             return present[0].shape
-        return tuple(self.integer([v and v.shape[axis] for v in seen], eqn) for axis in range(len(present[0].shape)))
+        return tuple(
+            self.integer([v.shape[axis] if v else None for v in seen], eqn) for axis in range(len(present[0].shape))
+        )
 
     def param(self, boxes: Sequence[Any], eqn: Eqn) -> Any:
         """Merge sequences of parameters. None stands for a trace without them, so single ones come boxed."""
@@ -188,13 +192,13 @@ class _Merger:
             raise PulsifyError(
                 "an array as long as the input was computed outside JAX, so its rule cannot be seen.",
                 Reason.TRACE,
-                [user and user.line],
+                [user.line if user else None],
                 "Build it with jax.numpy (jnp.arange, jnp.sin, ...) instead of NumPy, or pass max_length.",
             )
         raise PulsifyError(
             "a number here is computed from the input's length, which a stream learns only at its end.",
             Reason.FUTURE,
-            [user and user.line],
+            [user.line if user else None],
             "Use a constant, or a running count such as jnp.arange(1, T + 1).",
         )
 
@@ -213,7 +217,7 @@ def _differs(eqn: Eqn | None, how: str) -> PulsifyError:
     return PulsifyError(
         f"the function {how} at different input lengths" + (f", at {eqn.name}." if eqn else "."),
         Reason.TRACE,
-        [eqn and eqn.line],
+        [eqn.line if eqn else None],
         "A stream cannot know its length in advance. Replace Python loops over time with lax.scan, remove the\n"
         "branch on the length, or fix its remainder with length_multiple.",
     )

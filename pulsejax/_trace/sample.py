@@ -197,9 +197,9 @@ class Sampler:
         for _ in range(32):
             fit = Fitter(lengths, self._pulse, _hints(self._graph(top)))
             graph = merge([self._graph(n) for n in lengths], fit, allow_tables=self._max_length is not None)
-            untested = fit.untested_lengths()
-            checks = [domain.nearest(n, side) for n in untested for side in (-1, 1)]
             extra = _extra_checks(graph)
+            untested = fit.untested_lengths(2 if extra > 2 else 1)  # round() goes up at every other tie
+            checks = [domain.nearest(n, side) for n in untested for side in (-1, 1)]
             checks += [domain.nearest(top - k, -1) for k in range(min(max(self._pulse, 4), extra, top // 2))]
             checks += [domain.nearest(top // 100 * 100, -1)] * (extra > 2)  # a multiple of most round numbers
             tested = [n for n in dict.fromkeys(lengths + checks + spare[: 1 + extra // 8]) if self._runs(n)]
@@ -236,7 +236,7 @@ class Sampler:
         limit = min(extent, self._max_length or INF)
         far = int(min(limit, max(_VERY_LONG, 4 * top)))
         sized = [v.shape for v in graph.constants() if time_axes(v.shape)]
-        while far > 4 * top and any(at_length(math.prod(s), far) > _MOST_CONSTANT_ELEMENTS for s in sized):  # type: ignore[arg-type]
+        while far > 4 * top and any(at_length(math.prod(s), far) > _MOST_CONSTANT_ELEMENTS for s in sized):
             far //= 2
         ladder = [n for k in range(_extra_checks(graph) // 3) if (n := 3 * top * 4**k + 1) < far] + [far]
         lengths = (domain.nearest(n, -1) for n in ladder)

@@ -19,14 +19,14 @@ def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool =
         started, totals = carry
         # The first item has nothing before it. Combining it with itself keeps the unused branch finite.
         before = [jnp.where(started, total, item) for total, item in zip(totals, items, strict=True)]
-        pair = (tree.unflatten([jnp.expand_dims(x, axis) for x in side]) for side in (before, items))
+        pair = (jax.tree.unflatten(tree, [jnp.expand_dims(x, axis) for x in side]) for side in (before, items))
         combined = [jnp.squeeze(x, axis) for x in jax.tree.leaves(fn(*pair))]
         totals = [jnp.where(started, new, item) for new, item in zip(combined, items, strict=True)]
         return (jnp.array(True), totals), totals
 
     start = jnp.array(False), [jnp.zeros(x.shape[1:], x.dtype) for x in leaves]
     _, totals = lax.scan(step, start, leaves, reverse=reverse)
-    return tree.unflatten([jnp.moveaxis(x, 0, axis) for x in totals])
+    return jax.tree.unflatten(tree, [jnp.moveaxis(x, 0, axis) for x in totals])
 
 
 def _rotary_embedding(self: eqx.nn.RotaryPositionalEmbedding, x: jax.Array, *, key: Any = None) -> jax.Array:
