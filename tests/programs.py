@@ -447,7 +447,7 @@ def main():
     parser.add_argument("stop", type=int)
     args = parser.parse_args()
     # The programs are tiny, so compiling them costs far more than running them.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     counts = collections.Counter()
     for seed in range(args.start, args.stop):
         program = draw_program(random.Random(seed))
