@@ -55,4 +55,5 @@ def _on_device(fn: Callable[..., jax.Array], *arrays: np.ndarray) -> float:
 
 
 def _least(calls: Sequence[timing.Call]) -> float:
-    return min(timing.race(dict(enumerate(calls)), rounds=5, seconds=0.02).values())
+    """A limit is the best that was ever seen, so this is a minimum and not a median."""
+    return min(timing.mean_time(call, 0.01) for call in calls for _ in range(12))

@@ -44,7 +44,10 @@ def main() -> None:
         raise SystemExit("none of these rows runs on this device.")
     peers = sorted((peer for result in results for peer in result.row.peers), key=lambda peer: not peer.sets_target)
     columns = list(dict.fromkeys(peer.name for peer in peers))
-    show("Microseconds per push.", [line(result, columns) for result in results])
+    show(
+        "Microseconds per push." + (" Shrunken models and pools: not figures." if args.quick else ""),
+        [line(result, columns) for result in results],
+    )
     print(f"Peak: {floor.peak() / 1e9:,.0f} GFLOP/s. One dispatch: {micros(floor.dispatch())} us.\n")
     for result in results:
         if result.notes:
