@@ -1,6 +1,7 @@
 """Random programs that mix every rule family, and a check of each against its offline result.
 
 For a long run, `python tests/programs.py START STOP` checks the programs of those seeds. Ranges can run side by side.
+There every program goes through `Stream`, and every fourth through `step`, `end` and `pulsed(x)` too.
 """
 
 import argparse
@@ -422,23 +423,38 @@ def _runs(fn, length):
     return True
 
 
-def check(program: Program) -> str:
+def _compare_pushes(model, fn, x, lengths):
+    """The part of `assert_streams` that needs the fewest compilations: `Stream` against offline."""
+    expected = jax.jit(lambda x: [fn(x[:n]) for n in lengths])(x)
+    for n, wanted in zip(lengths, expected):
+        stream = model.stream()
+        pieces = [*map(stream.push, np.split(x[:n], [1, 7, 8, 30])), stream.close()]
+        for k, offline in enumerate(jax.tree.leaves(wanted)):
+            parts = [y for piece in pieces if (y := piece[k] if isinstance(wanted, tuple) else piece) is not None]
+            joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
+            np.testing.assert_allclose(joined, np.asarray(offline), 2e-4, 2e-4, err_msg=f"length {n}", strict=True)
+
+
+def check(program: Program, thorough: bool = True) -> str:
     """What became of the program. Raises if it streams wrongly, or is refused or accepted when it should not be."""
     fn, options = program.chain, {"pulse": program.pulse, "max_length": program.max_length}
     x = np.random.default_rng(program.lengths).normal(size=(MAX_LENGTH, WIDTH)).astype(np.float32)
     lengths = [n for n in program.lengths if _runs(fn, n)] or [MAX_LENGTH]
     try:
-        if program.streamable:
+        if not program.streamable:
+            pulsejax.pulsify(fn, **options).bind(x)
+            raise AssertionError("a program that needs the whole sequence was accepted")
+        if thorough:
             assert_streams(fn, x, lengths=lengths, **options)
-            return "streamed"
-        pulsejax.pulsify(fn, **options).bind(x)
+        else:
+            _compare_pushes(pulsejax.pulsify(fn, **options).bind(x), fn, x, lengths)
     except PulsifyError as refusal:
         if refusal.reason is Reason.PULSE and program.pulse % fn.block:
             return "bad pulse"
         if program.streamable:
             raise
         return "refused"
-    raise AssertionError("a program that needs the whole sequence was accepted")
+    return "streamed"
 
 
 def main():
@@ -452,7 +468,7 @@ def main():
     for seed in range(args.start, args.stop):
         program = draw_program(random.Random(seed))
         try:
-            counts[check(program)] += 1
+            counts[check(program, thorough=seed % 4 == 0)] += 1
         except Exception as error:
             kinds = {AssertionError: "WRONG", PulsifyError: "NEEDLESSLY REFUSED"}
             counts[kind := kinds.get(type(error), "CRASHED")] += 1
