@@ -55,6 +55,13 @@ def test_overlap_add_and_scipy_round_trip():
     assert assert_streams(fn, normal(41), pulse=4).delay == 6
 
 
+def test_overlap_add_with_a_hop_whose_positions_outgrow_int32():
+    def fn(x):
+        return jnp.zeros(256 * (len(x) + 1)).at[256 * jnp.arange(len(x))[:, None] + jnp.arange(512)].add(x)
+
+    assert assert_streams(fn, normal(5, 512), pulse=2, lengths=[5]).max_length is None
+
+
 def test_onsets_come_with_absolute_times():
     def onsets(x):
         return pulsejax.nonzero(x[1:] - x[:-1] > 1)

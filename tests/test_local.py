@@ -67,6 +67,7 @@ CASES = {
     "batch folded into time": (batch_folded_into_time, 4, 1, 3),
     "within a frame": (lambda x: jnp.abs(jnp.fft.rfft(jnp.sort(x))) * lax.top_k(x, 3)[0], 5, 0, 0),
     "shift by roll": (lambda x: jnp.where(jnp.arange(len(x))[:, None] > 0, jnp.roll(x, 1, 0), 0), 4, 0, None),
+    "fade out": (lambda x: x.at[-3:].multiply(normal(3, 1)), 4, 3, 3),
     "reversed twice": (lambda x: x[::-1][2:][::-1], 4, 2, 2),
 }
 

@@ -14,6 +14,7 @@ from pulsejax._index.fit import Fitter
 from pulsejax._index.solve import greatest, least, simplify
 from pulsejax._plan import meaning, tangle
 from pulsejax._plan.constants import evaluate_constants
+from pulsejax._plan.frame import frames_per_pulse
 from pulsejax._plan.ops import Argument, Choose, Index, IndexData, Literal, Map
 from pulsejax._plan.values import Meaning, Need, Op, Value, ancestors
 from pulsejax._plan.view import View
@@ -49,6 +50,7 @@ class Builder:
         self.eqn: Eqn | None = None
         self.pinned: dict[int, np.ndarray] = {}  # the arguments whose values the plan has looked at
         self.tangled: set[Value] = set()  # values moved from a reshape that mixes time into other axes
+        self.long_input = 2**24  # a length at which int32 can still index every axis
         self.provisos: dict[int, Size] = {}  # by cell: what must hold for the bounds that forms put on it
         self._weights = weights
         self._known: dict[Hashable, Any] = {}
@@ -204,6 +206,8 @@ class Builder:
     def translate(self, graph: Graph, args: Sequence[Value]) -> list[Value]:
         env = dict(zip(graph.inputs, args, strict=True))
         caller = self.eqn
+        for size in {n for eqn in graph.eqns for v in eqn.outputs for n in v.shape}:
+            self.long_input = min(self.long_input, int(2**29 / max(frames_per_pulse(size, 1), 1)))
 
         def read(v: Var) -> Value:
             if v not in env:

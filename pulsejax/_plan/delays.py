@@ -67,10 +67,9 @@ class Delays:
         try:
             self.delay[value] = self.of(value)
         except PulsifyError:
-            # Its reader may want only a part that does stream, so per-frame work on a view is left to the reader.
+            # Its reader may want only a part that does stream, so per-frame work is left to the reader.
             error, depth = self._put_off[value]
-            operands = [need.value for need in value.op.needs]
-            if not isinstance(value.op, Map) or depth > _MOST_PUT_OFF or any(x in self.delay for x in operands):
+            if not isinstance(value.op, Map) or depth > _MOST_PUT_OFF:
                 raise error from None
 
     def _operands_decide(self, value: Value, known: dict) -> bool:

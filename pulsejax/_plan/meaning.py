@@ -25,7 +25,7 @@ _FILL = -9900  # -1e4, as bfloat16 rounds it
 _SCALED_FILL = -1000
 _MOST_CASES = 8
 _MOST_ATOMS = 400
-_TYPICAL_LENGTH = 2**24
+_LARGEST_WHOLE_FLOAT = 2**24
 
 
 def is_integral(dtype: Any) -> bool:
@@ -57,7 +57,7 @@ def of_scalar(number: np.ndarray) -> Meaning:
     if not is_float(number.dtype):
         return Meaning()
     cases = (known(1, float(number)),)
-    if not abs(float(number)) < _TYPICAL_LENGTH:
+    if not abs(float(number)) < _LARGEST_WHOLE_FLOAT:
         return Meaning(cases=cases)
     near = Fraction(float(number)).limit_denominator(256)
     if np.asarray(float(near), number.dtype) != number:
@@ -183,11 +183,11 @@ def _integer_form(name: str, forms: list[Size], dtype: Any) -> Size | None:
     return None
 
 
-def fits(form: Size, shape: Shape, dtype: Any) -> bool:
-    """Whether the form stays in the dtype's range on a long input, so that no wrap-around is lost."""
-    ranges: dict[Size, Size] = {T: var("T", 0, _TYPICAL_LENGTH)}
+def fits(form: Size, shape: Shape, dtype: Any, length: int) -> bool:
+    """Whether the form stays in the dtype's range up to `length`, so that no wrap-around is lost."""
+    ranges: dict[Size, Size] = {T: var("T", 0, length)}
     for axis in time_axes(shape):
-        ranges[coordinates(shape)[axis]] = var(f"x{axis}", 0, max(at_length(shape[axis], _TYPICAL_LENGTH), 1))
+        ranges[coordinates(shape)[axis]] = var(f"x{axis}", 0, max(at_length(shape[axis], length), 1))
     lo, hi = bounds(substitute(form, ranges))
     info = jnp.iinfo(jnp.int32 if not is_integral(dtype) or jnp.iinfo(dtype).bits > 32 else dtype)
     return info.min <= lo and hi <= info.max
@@ -252,13 +252,19 @@ def _cover_all(cases: Sequence[Case]) -> bool:
 
 
 class Pointwise:
-    """The meaning of one pointwise result. `evaluate` applies the operation to numbers."""
+    """The meaning of one pointwise result. `evaluate` applies the operation to numbers; `long` is a long input."""
 
     def __init__(
-        self, name: str, result: Value, meanings: Sequence[Meaning], integral: bool, evaluate: Callable[..., Any]
+        self,
+        name: str,
+        result: Value,
+        meanings: Sequence[Meaning],
+        evaluate: Callable[..., Any],
+        integral: bool,
+        long: int,
     ) -> None:
         self.name, self.result, self.evaluate = name, result, evaluate
-        self.meanings, self.integral = meanings, integral
+        self.meanings, self.integral, self.long = meanings, integral, long
         self.assumed_small: Size | None = None  # rounding was taken to be negligible, which bounds this
 
     @functools.cached_property
@@ -286,12 +292,12 @@ class Pointwise:
         if self.name != "convert_element_type":
             form = _integer_form(self.name, forms, dtype)
             wraps = self.name in ("add", "sub", "mul", "neg", "shift_left") and dtype != bool
-            return Meaning(None if form is None or (wraps and not fits(form, shape, dtype)) else form)
+            return Meaning(None if form is None or (wraps and not fits(form, shape, dtype, self.long)) else form)
         (form,) = forms
         if dtype == bool:
             return Meaning(1 - eq(form, 0))
         if is_integral(dtype) or dtype in (np.float32, np.float64):
-            return Meaning(form if fits(form, shape, dtype) else None)
+            return Meaning(form if fits(form, shape, dtype, self.long) else None)
         cases = cases_of(self.meanings[0]) if is_float(dtype) else ()
         return Meaning(cases=tuple(known(case.when, self.evaluate(case.number)) for case in cases))
 
@@ -334,7 +340,7 @@ class Pointwise:
             form = _COMPARISONS[self.name](margin[0], 0)
             return form if margin[1] else select(eq(margin[0], 0), own_cell(self.result), form)
         if self.name == "convert_element_type" and self.result.dtype != bool and (whole := self._whole()) is not None:
-            return whole if fits(whole, self.result.shape, self.result.dtype) else None
+            return whole if fits(whole, self.result.shape, self.result.dtype, self.long) else None
         # Where a weight is only assumed to be 0 it may be NaN or up to 1, but it is never infinite.
         never = self.name == "eq" and any(m.cases and m.cases[0][:2] in ((1, INF), (1, -INF)) for m in self.meanings)
         cases = [case for case in cases if case.exact or never]

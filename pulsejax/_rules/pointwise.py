@@ -67,7 +67,7 @@ def elementwise(
                 for x, m in zip(operands, meanings, strict=True)
             ]
         integral = all(meaning.is_integral(x.dtype) for x in operands)
-        inferred = meaning.Pointwise(name, result, meanings, integral, evaluate)
+        inferred = meaning.Pointwise(name, result, meanings, evaluate, integral, b.long_input)
         if inferred.meaning.form is None and name == "convert_element_type" and meaning.is_integral(dtype):
             return _bounded_cell(result, operands[0])
         if inferred.assumed_small is not None:

@@ -33,7 +33,11 @@ class Batched:
     def _compile(self, fn: Callable[..., Any], specs: tuple[Any, ...], donated: Any, *examples: Any) -> Any:
         sharded = jax.shard_map(fn, mesh=self._mesh, in_specs=specs, out_specs=_ROWS, check_vma=False)
         shardings = [NamedSharding(self._mesh, spec) for spec in specs]
-        return self._compiled.compile(sharded, examples, donate_argnums=donated, in_shardings=shardings)
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
+        return self._compiled.compile(sharded, types, donate_argnums=donated, in_shardings=shardings)
+
+    def _spread(self, arrays: Any) -> Any:
+        return arrays if self.shards == 1 else jax.device_put(arrays, NamedSharding(self._mesh, _ROWS))
 
     def _compile_step(self, size: int) -> Any:
         def step(passed: Any, state: Any, index: Any, chunks: Any) -> Any:
@@ -68,16 +72,16 @@ class Batched:
         for stacked, column in zip(batch, zip(*chunks, strict=True), strict=True):
             stacked[...] = column[0]  # spare rows get real input: the model need not terminate on any other
             stacked[places] = column
-        self.state, results, flags = self._steps[size](self._passed, self.state, index, batch)
+        self.state, results, flags = self._steps[size](self._passed, self.state, *self._spread((index, batch)))
         return places, [y if y is None else np.array(y) for y in results], flags if flags is None else np.asarray(flags)
 
     def read(self, slot: int) -> list[np.ndarray]:
         index, (place,) = self._index([slot], 1)
-        return [np.array(np.asarray(x)[place]) for x in self._get(self.state, index)]
+        return [np.array(np.asarray(x)[place]) for x in self._get(self.state, self._spread(index))]
 
     def write(self, slot: int, packed: Sequence[np.ndarray]) -> None:
         rows = [np.broadcast_to(x, (self.shards, *x.shape)) for x in packed]
-        self.state = self._set(self.state, self._index([slot], 1)[0], rows)
+        self.state = self._set(self.state, *self._spread((self._index([slot], 1)[0], rows)))
 
 
 def _gather(state: Sequence[Any], index: Any) -> list[Any]:
