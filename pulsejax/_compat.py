@@ -1,6 +1,7 @@
 """Everything that depends on the JAX version, or reaches past its public interface."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jaxlib import xla_client
 
 # Part of jit's cache key, so that traces made with substitutes never mix with the host program's.
 _substituting = jax.make_user_context(False)
@@ -94,3 +96,25 @@ def substituted(substitutes: Sequence[tuple[Any, str, Callable[..., Any]]]) -> I
 def is_substituting() -> bool:
     """Whether pulsejax is tracing a user's function on this thread."""
     return bool(_substituting.value)
+
+
+@functools.cache
+def inline_cpu_device() -> jax.Device:
+    """A CPU device of our own, whose programs run on the calling thread.
+
+    JAX hands each call to a worker thread, which costs a small step a quarter of its time. Its switch for that is
+    global, and belongs to the host program.
+    """
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
+
+
+@functools.cache
+def cpu_accepts(option: str, value: Any) -> bool:
+    """XLA's options come and go between versions. Ours only affect speed."""
+    try:
+        with jax.default_device(inline_cpu_device()):
+            jax.jit(lambda: 0).lower().compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -52,7 +52,7 @@ def test_version_1_files_resume_to_the_offline_result(name):
     if name == "recurrent":
         np.testing.assert_allclose(last[1], expected[1], atol=1e-5)
         middle, last, expected = middle[0], last[0], expected[0]
-    emitted = {"convolutional": 6, "recurrent": 15, "attentive": 14}[name]
+    emitted = {"convolutional": 7, "recurrent": 15, "attentive": 14}[name]
     np.testing.assert_allclose(np.concatenate([middle, last]), expected[emitted:], atol=1e-5)
 
 

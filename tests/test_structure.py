@@ -14,7 +14,9 @@ from pulsejax._plan.builder import RULES
 from pulsejax._trace.flatten import INLINED
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "_errors _compat _functions _index _trace _plan _rules _lower _explain _runtime testing __init__".split()
+LAYERS = (
+    "_version _errors _compat _functions _index _trace _plan _rules _lower _explain _runtime testing __init__".split()
+)
 
 
 def imports(path):

@@ -9,6 +9,7 @@ import numpy as np
 
 from pulsejax._index.coords import coordinates, unending
 from pulsejax._index.expr import Atom, both, evaluate, ge, leaves
+from pulsejax._lower.tuning import Product
 from pulsejax._plan import meaning
 from pulsejax._plan.delays import AT_END
 from pulsejax._plan.frame import Frame
@@ -63,6 +64,8 @@ class Engine:
         return result if result.ndim == len(grid.shape) else result.reshape((1,) * len(grid.shape))
 
     def _computes(self, key: Any) -> bool:
+        if isinstance(key, Product):
+            return True
         if not isinstance(key, Read) or key.zeroed or key.value.op.moves or key.value.name in ("add", "sub"):
             return False
         return key.value not in self.plan.delays.delay or key.spans[0] == self.plan.own_span(key.value, self.frame)

@@ -40,14 +40,16 @@ class State(NamedTuple):
 
 
 class Program:
-    def __init__(self, plan: Plan, platform: str) -> None:
+    def __init__(self, plan: Plan, platform: str, bulk: bool = False) -> None:
         self.plan, self.platform = plan, platform
-        self._tuner = tuning.Tuner(plan, platform)
+        self._tuner = tuning.Tuner(platform, bulk)
         self._steps: dict[Frame, Step] = {}
         self.end_frame = functools.cache(plan.end_frame)
         steps = [self.lowered(frame) for frame in (plan.frame(), self.end_frame(1))]
         steps += [self.lowered(plan.lead_in_frame())] if plan.lead_in else []
+        self.layouts = [self._tuner.layouts.get(kept.value) if kept.kind != "carry" else None for kept in plan.sizes]
         self._constants = self._stored_constants(steps)
+        self.has_panels = self._tuner.has_panels
         self._static, self._static_tiles = self._hoisted(steps[0])
 
     def lowered(self, frame: Frame) -> Step:

@@ -1,5 +1,6 @@
 """Translate a graph, equation by equation, into values. The rule table lives here; the rules fill it."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -128,8 +129,9 @@ class Builder:
             return source
         if not source.timed and not source.meaning.cases and self._is_opaque(source) and _may_be_mask(source, shape):
             source.meaning = self.described(source)
-        where, data = self.with_data(where, shape)
-        return self.add(View(source, shape, where, zeroed, data), shape, source.dtype)
+        plain, data = self.with_data(where, shape)
+        view = View(source, shape, plain, zeroed, data)
+        return self.once((View, source, shape, where, zeroed), lambda: self.add(view, shape, source.dtype))
 
     def choose(self, shape: Shape, branches: Sequence[tuple[Size, Value]], eager: bool = False) -> Value:
         """The conditions are disjoint and cover every position. The values broadcast to `shape`."""
@@ -207,7 +209,7 @@ class Builder:
         env = dict(zip(graph.inputs, args, strict=True))
         caller = self.eqn
         for size in {n for eqn in graph.eqns for v in eqn.outputs for n in v.shape}:
-            self.long_input = min(self.long_input, int(2**29 / max(frames_per_pulse(size, 1), 1)))
+            self.long_input = min(self.long_input, 2**29 // max(math.ceil(frames_per_pulse(size, 1)), 1))
 
         def read(v: Var) -> Value:
             if v not in env:

@@ -206,12 +206,12 @@ class Plan:
             size = greatest(start, frame.given) + span.size
             head = Kept(stream, "head")
             self._keep(head, int(size) if size < UNBOUNDED else frame.capacity(stream.shape[axis], reader))
-            return Tile([Written(head), Grid(start)], lambda x, at: state.part(x, axis, at, span.size))
+            return Tile([Grid(start), Written(head)], state.Access(functools.partial(state.part, span.size), axis))
         history = Kept(stream, "history")
         if back > 0:
             self._keep(history, int(back))
         inputs: list[Key] = [Grid(start - own.start), chunk, *[history] * (back > 0 and history in self.sizes)]
-        return Tile(inputs, lambda at, x, past=None: state.recall(past, x, axis, at, span.size))
+        return Tile(inputs, state.Access(functools.partial(state.recall, span.size), axis))
 
     def _write(self, kept: Kept, frame: Frame) -> Tile:
         stream = kept.value
@@ -221,11 +221,11 @@ class Plan:
         chunk = Read(stream, (own,), zeroed=True)
         if kept.kind == "history":
             latest = Grid(own.size - size)
-            return Tile([kept, chunk, latest], lambda past, x, at: state.recall(past, x, axis, at, size))
+            return Tile([latest, chunk, kept], state.Access(functools.partial(state.recall, size), axis))
         allowed = ge(int(min(self.longest, 2**40)), self.pulse * (frame.clock + frame.width))
         fits = frame.last is None and least(own.start) >= 0 and max(greatest(own.start, allowed), 0) + own.size <= size
         start = Grid(clip(own.start, -own.size, size))
-        return Tile([kept, chunk, start], lambda head, x, at: state.capture(head, x, axis, at, fits))
+        return Tile([start, chunk, kept], state.Access(functools.partial(state.capture, fits), axis))
 
 
 class BadPulse(Exception):

@@ -1,5 +1,7 @@
 """The buffers that hold a stream's past: its latest frames (`history`), and its first ones (`head`)."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +12,18 @@ from pulsejax._plan.ops import where
 from pulsejax._plan.view import window
 
 
-def recall(history: Any, chunk: Any, axis: int, start: Any, size: int) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """`fn(axis, start, *arrays)` on buffers whose time is on `axis`. A lowering may reorder their axes."""
+
+    fn: Callable[..., Any]
+    axis: int
+
+    def __call__(self, start: Any, *arrays: Any) -> Any:
+        return self.fn(self.axis, start, *arrays)
+
+
+def recall(size: int, axis: int, start: Any, chunk: Any, history: Any = None) -> Any:
     """`size` frames from `start`, counted from the chunk's first. Frames that neither holds are zero."""
     kept = 0 if history is None else history.shape[axis]
     if isinstance(start, np.ndarray) and (start >= 0 or history is None):
@@ -20,10 +33,10 @@ def recall(history: Any, chunk: Any, axis: int, start: Any, size: int) -> Any:
     if isinstance(start, np.ndarray):
         parts = window(history, axis, kept + int(start), -int(start)), window(chunk, axis, 0, size + int(start))
         return lax.concatenate(parts, axis)
-    return part(chunk if history is None else lax.concatenate([history, chunk], axis), axis, start + kept, size)
+    return part(size, axis, start + kept, chunk if history is None else lax.concatenate([history, chunk], axis))
 
 
-def part(x: Any, axis: int, start: Any, size: int) -> Any:
+def part(size: int, axis: int, start: Any, x: Any) -> Any:
     """`window` for a start that may be traced."""
     if isinstance(start, np.ndarray):
         return window(x, axis, int(start), size)
@@ -31,7 +44,7 @@ def part(x: Any, axis: int, start: Any, size: int) -> Any:
     return jnp.take(x, jnp.where(index < 0, x.shape[axis], index), axis, mode="fill", fill_value=x.dtype.type(0).item())
 
 
-def capture(head: Any, chunk: Any, axis: int, start: Any, fits: bool) -> Any:
+def capture(fits: bool, axis: int, start: Any, chunk: Any, head: Any) -> Any:
     """Write the chunk, which begins at frame `start`, into the head, in place. `fits` promises no overhang."""
     if fits:
         return lax.dynamic_update_slice_in_dim(head, chunk, start, axis)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from pulsejax._errors import Reason
+from pulsejax._index.expr import Size
 from pulsejax._plan import meaning
 from pulsejax._plan.builder import Builder, rule
 from pulsejax._plan.ops import where
@@ -18,9 +19,12 @@ from pulsejax._plan.reduce import MONOIDS, Monoid, lowest
 from pulsejax._plan.values import Value
 from pulsejax._rules.axes import off_time
 from pulsejax._rules.summary import Total
-from pulsejax._trace.graph import Eqn, Graph
+from pulsejax._trace.graph import Eqn, Graph, follows_from, subgraph
 from pulsejax._trace.run import is_key, rebind, run_graph, scan_parts, unsized
 
+_BATCHED = (
+    "add broadcast_in_dim concatenate convert_element_type dot_general mul reshape slice squeeze transpose".split()
+)
 _CUMULATIVE = {
     "cumsum": MONOIDS["reduce_sum"],
     "cumprod": MONOIDS["reduce_prod"],
@@ -60,21 +64,34 @@ def _cumulative(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
 
 
 class Scan(Recurrence):
-    """A user's scan. Its operands are the constants, the first carry, and the scanned arrays."""
+    """A user's scan. `body` takes the constants, the carry, and a frame of each scanned array."""
 
-    def __init__(self, eqn: Eqn, operands: Sequence[Value]) -> None:
-        self.eqn, self.body = eqn, eqn.params["jaxpr"]
-        first = scan_parts(eqn, operands)[1]
+    def __init__(self, body: Graph, consts: Sequence[Value], first: Sequence[Value], xs: Sequence[Value], length: Size):
+        self.body, self._edges = body, (len(consts), len(consts) + len(first))
         stored = jax.eval_shape(_as_stored, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in first])
         start = None if all(meaning.uniform(x) == 0 for x in first) else self._start
-        super().__init__(operands, eqn.params["length"], stored, self._advance, start)
+        super().__init__([*consts, *first, *xs], length, stored, self._advance, start)
+
+    def _parts(self, items: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        return items[: self._edges[0]], items[slice(*self._edges)], items[self._edges[1] :]
 
     def _start(self, *tiles: Any) -> Carry:
-        return _as_stored(scan_parts(self.eqn, tiles)[1])
+        return _as_stored(self._parts(tiles)[1])
 
     def _advance(self, carry: Carry, real: Any, *tiles: Any) -> tuple[Any, ...]:
-        consts, first, xs = scan_parts(self.eqn, tiles)
-        *ys, carry = scan_frames(self.body, consts, tuple(map(_restored, carry, first)), xs, real)
+        consts, first, xs = self._parts(tiles)
+        body, (const_vars, _, x_vars) = self.body, self._parts(self.body.inputs)
+        # Products that need no carry are done for all frames at once, before the loop.
+        plain = [eqn for eqn in body.eqns if eqn.name in _BATCHED]
+        early = [e.outputs[0] for e in follows_from([*const_vars, *x_vars], plain) if e.name == "dot_general"]
+        if early and len(real) > 1:
+            before = subgraph([*const_vars, *x_vars], body.eqns, early)
+            xs = [
+                *xs,
+                *jax.vmap(lambda *frame: run_graph(before, [*consts, *frame], unsized), axis_size=len(real))(*xs),
+            ]
+            body = subgraph([*body.inputs, *early], body.eqns, body.outputs)
+        *ys, carry = _scan_frames(body, consts, tuple(map(_restored, carry, first)), xs, real)
         return (*ys, _as_stored(carry))
 
 
@@ -87,7 +104,7 @@ def _restored(x: Any, like: Any) -> Any:
     return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like.dtype) else x
 
 
-def scan_frames(body: Graph, consts: Sequence[Any], carry: Carry, xs: Sequence[Any], real: Any) -> tuple[Any, ...]:
+def _scan_frames(body: Graph, consts: Sequence[Any], carry: Carry, xs: Sequence[Any], real: Any) -> tuple[Any, ...]:
     all_real = isinstance(real, np.ndarray) and real.all()
 
     def step(old: Carry, frame: tuple[Any, Sequence[Any]]) -> tuple[Carry, list[Any]]:
@@ -113,11 +130,16 @@ def scan_over_time(b: Builder, eqn: Eqn, operands: Sequence[Value]) -> list[Valu
             "Pass the sequence as the scan's xs and return frames as its ys, instead of indexing or updating it.",
         )
     count = eqn.params["num_carry"]
-    running = recur(b, Scan(eqn, operands))
-    lasts = [
-        b.add(Final(running, functools.partial(_last, k), [x]), x.shape, x.dtype)
-        for k, x in enumerate(scan_parts(eqn, operands)[1])
-    ]
+    body, (consts, first, xs) = eqn.params["jaxpr"], scan_parts(eqn, operands)
+    # What the body computes from its constants alone, such as joining kernels, is done once.
+    const_vars = body.inputs[: len(consts)]
+    fixed = follows_from(const_vars, body.eqns)
+    used = {*body.outputs, *(v for e in body.eqns if e not in fixed for v in e.inputs)}
+    kept = [v for v in (*const_vars, *(v for e in fixed for v in e.outputs)) if v in used]
+    consts = b.translate(subgraph(const_vars, fixed, kept), consts)
+    body = subgraph([*kept, *body.inputs[len(const_vars) :]], [e for e in body.eqns if e not in fixed], body.outputs)
+    running = recur(b, Scan(body, consts, first, xs, eqn.params["length"]))
+    lasts = [b.add(Final(running, functools.partial(_last, k), [x]), x.shape, x.dtype) for k, x in enumerate(first)]
     return lasts + b.results(running, eqn.outputs[count:])
 
 

@@ -21,7 +21,8 @@ _refuse(
     "Turn dropout off, pass noise in as a streamed argument, or split a key inside a lax.scan over time.",
 )
 _refuse(
-    "call_exported custom_partitioning cudnn_fusion ffi_call linear_call noinline pallas_call pure_callback vprim",
+    "call_exported custom_partitioning cudnn_fusion custom_lin ffi_call linear_call noinline pallas_call "
+    "pure_callback vprim",
     Reason.NO_RULE,
     "runs code that pulsejax cannot see into.",
     "Write it in JAX, or call it on one frame at a time inside a lax.scan or lax.map over time.",
@@ -57,8 +58,8 @@ _refuse(
 
 
 @rule(
-    """addupdate after_all check create_token debug_callback debug_print empty_ref free_ref freeze get io_callback
-    new_ref run_state swap""",
+    """addupdate after_all check create_token dce_sink debug_callback debug_print empty_ref free_ref freeze get
+    io_callback new_ref run_state swap""",
     "Refused (has an effect): a stream would repeat it on every pulse. Return the value and act on it outside.",
 )
 def _effect(b: Builder, eqn: Eqn, *operands: Value) -> Value:

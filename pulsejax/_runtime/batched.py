@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pulsejax._runtime.compiled import Compiled
+from pulsejax._plan.ops import where
+from pulsejax._plan.recurrence import along
+from pulsejax._runtime.compiled import Compiled, put, types_of
 
 _ROWS, _SHARED = PartitionSpec("shard"), PartitionSpec()
+_SMALLEST_BULK = 4
 
 
 class Batched:
@@ -21,36 +24,46 @@ class Batched:
         self._compiled, self.shards = compiled, len(devices)
         self._rows = -(-slots // self.shards)
         self._mesh = Mesh(np.array(devices), ("shard",))
-        self._passed = jax.device_put(compiled.passed, NamedSharding(self._mesh, _SHARED))
         blank = [np.zeros((self.shards * self._rows, *x.shape), x.dtype) for x in compiled.initial]
         self.state = jax.device_put(blank, NamedSharding(self._mesh, _ROWS), may_alias=False)
+        self._passed = functools.cache(lambda stepper: put(stepper.passed, NamedSharding(self._mesh, _SHARED)))
         sizes = sorted({min(2**k, self._rows) for k in range(self._rows.bit_length() + 1)})
         self._steps = {size: self._compile_step(size) for size in sizes}
         index, rows = self._index([], 1)[0], [x[: self.shards] for x in blank]
-        self._get = self._compile(_gather, (_ROWS, _ROWS), (), self.state, index)
-        self._set = self._compile(_scatter, (_ROWS,) * 3, 0, self.state, index, rows)
+        self._get = self._compile(_gather, (_ROWS, _ROWS), (self.state, index))
+        self._set = self._compile(_scatter, (_ROWS,) * 3, (self.state, index, rows), donated=0)
 
-    def _compile(self, fn: Callable[..., Any], specs: tuple[Any, ...], donated: Any, *examples: Any) -> Any:
+    def _compile(
+        self, fn: Callable[..., Any], specs: Any, examples: Any, donated: Any = (), options: Any = None
+    ) -> Any:
         sharded = jax.shard_map(fn, mesh=self._mesh, in_specs=specs, out_specs=_ROWS, check_vma=False)
         shardings = [NamedSharding(self._mesh, spec) for spec in specs]
-        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
-        return self._compiled.compile(sharded, types, donate_argnums=donated, in_shardings=shardings)
+        jitted = jax.jit(sharded, in_shardings=shardings, donate_argnums=donated)
+        return jitted.lower(*types_of(examples)).compile(options)
 
     def _spread(self, arrays: Any) -> Any:
         return arrays if self.shards == 1 else jax.device_put(arrays, NamedSharding(self._mesh, _ROWS))
 
-    def _compile_step(self, size: int) -> Any:
+    def _compile_step(self, size: int) -> tuple[Any, list[Any]]:
+        stepper = self._compiled.bulk if size >= _SMALLEST_BULK else self._compiled.solo
+        in_place = size == self._rows  # a batch of every row needs no compacting
+
         def step(passed: Any, state: Any, index: Any, chunks: Any) -> Any:
-            advance = functools.partial(self._compiled.advance, 1, size, passed)
-            rows = _gather(state, index)
+            advance, rows = functools.partial(stepper.step, 1, passed), state if in_place else _gather(state, index)
             if size == 1:
                 rows, *rest = jax.tree.map(lambda x: x[None], advance(*jax.tree.map(lambda x: x[0], (rows, *chunks))))
             else:
                 rows, *rest = jax.vmap(advance)(rows, *chunks)
+            if in_place:
+                return [
+                    where(along(index < size, 0, new), new, old) for new, old in zip(rows, state, strict=True)
+                ], *rest
             return _scatter(state, index, rows), *rest
 
-        examples = self._passed, self.state, self._index([], size)[0], self._blank_chunks(size)
-        return self._compile(step, (_SHARED, _ROWS, _ROWS, _ROWS), 1, *examples)
+        passed, on_cpu = self._passed(stepper), self._mesh.devices[0].platform == "cpu"
+        examples = passed, self.state, self._index([], size)[0], self._blank_chunks(size)
+        options = stepper.options(batch=size) if on_cpu else None
+        return self._compile(step, (_SHARED, _ROWS, _ROWS, _ROWS), examples, 1, options), passed
 
     def _blank_chunks(self, size: int) -> list[np.ndarray]:
         return [np.zeros((self.shards * size, *x.shape), x.dtype) for x in self._compiled.chunk_examples(1)]
@@ -60,7 +73,7 @@ class Batched:
         index, filled, places = np.full(self.shards * size, self._rows, np.int32), [0] * self.shards, []
         for slot in slots:
             row, shard = divmod(slot, self.shards)
-            places.append(shard * size + filled[shard])
+            places.append(shard * size + (row if size == self._rows else filled[shard]))
             index[places[-1]], filled[shard] = row, filled[shard] + 1
         return index, places
 
@@ -72,7 +85,8 @@ class Batched:
         for stacked, column in zip(batch, zip(*chunks, strict=True), strict=True):
             stacked[...] = column[0]  # spare rows get real input: the model need not terminate on any other
             stacked[places] = column
-        self.state, results, flags = self._steps[size](self._passed, self.state, *self._spread((index, batch)))
+        step, passed = self._steps[size]
+        self.state, results, flags = step(passed, self.state, *self._spread((index, batch)))
         return places, [y if y is None else np.array(y) for y in results], flags if flags is None else np.asarray(flags)
 
     def read(self, slot: int) -> list[np.ndarray]:

@@ -1,106 +1,105 @@
 """A model's compiled steps for live use. State is packed into few buffers and updated in place."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pulsejax._lower.program import Program, State
+from pulsejax import _compat
+from pulsejax._lower.options import cpu_options
+from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
 from pulsejax._runtime.fingerprint import fingerprint
 from pulsejax._runtime.ledger import Ledger
+from pulsejax._runtime.packing import Packing
 from pulsejax._runtime.planned import Planned
 
-_PACKED_BYTES = 2**14  # a larger buffer costs more to copy than to pass
 _BAKED_BYTES = 2**23  # weights up to this total become part of the program, smallest first
 _BACKLOG_WIDTH = 16
 
 
-class Packing:
-    """Every argument of a call costs time, so small buffers of one dtype travel as one."""
+class Stepper:
+    """One lowering with its weights, as functions of the packed state. Large weights are `passed` to them."""
 
-    def __init__(self, example: State) -> None:
-        self._leaves, self._tree = jax.tree.flatten(example)
-        groups: dict[Any, list[int]] = {}
-        for k, x in enumerate(self._leaves):
-            groups.setdefault(x.dtype if x.size * x.dtype.itemsize <= _PACKED_BYTES else k, []).append(k)
-        self._groups = list(groups.values())
-
-    def pack(self, state: State, xp: Any = jnp) -> list[Any]:
-        leaves = jax.tree.leaves(state)
-        return [
-            leaves[ks[0]] if len(ks) == 1 else xp.concatenate([xp.ravel(leaves[k]) for k in ks]) for ks in self._groups
-        ]
-
-    def unpack(self, packed: Sequence[Any]) -> State:
-        leaves = list(self._leaves)
-        for ks, buffer in zip(self._groups, packed, strict=True):
-            start = 0
-            for k in ks:
-                shape = leaves[k].shape
-                leaves[k] = buffer if len(ks) == 1 else buffer[start : start + math.prod(shape)].reshape(shape)
-                start += math.prod(shape)
-        return jax.tree.unflatten(self._tree, leaves)
-
-
-class Compiled:
-    """A step takes `(passed, packed, *chunks)`. It gives the new state, the outputs, and the flags if data sets any."""
-
-    def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
-        self.planned, self.program, self.weights, self.originals = planned, program, weights, originals
+    def __init__(self, program: Program, weights: Sequence[Any], packing: Packing) -> None:
+        self.program, self._weights, self._packing = program, weights, packing
         sizes = np.array([x.nbytes for x in weights], np.int64)
         order = np.argsort(sizes, kind="stable")
-        baked = set(order[np.cumsum(sizes[order]) <= _BAKED_BYTES].tolist())
-        self._passed = [k for k in range(len(weights)) if k not in baked]
+        self._passed = sorted(order[np.cumsum(sizes[order]) > _BAKED_BYTES].tolist())
         self.passed = [weights[k] for k in self._passed]
-        self.packing = Packing(jax.eval_shape(program.init, weights))
-        first = jax.jit(program.init)(weights) if planned.plan.lead_in else self._zero_state()
-        self.initial: list[np.ndarray] = self.packing.pack(jax.tree.map(np.asarray, first), np)
-        self.backlog_width = min(widest(planned.plan), _BACKLOG_WIDTH)
-        self.devices = list(jnp.zeros(()).devices())
-        self.step = functools.cache(self._step)
-
-    def _zero_state(self) -> State:
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(self.program.init, self.weights))
 
     def _all_weights(self, passed: Sequence[Any]) -> list[Any]:
         given = dict(zip(self._passed, passed, strict=True))
-        return [given.get(k, x) for k, x in enumerate(self.weights)]
+        return [given.get(k, x) for k, x in enumerate(self._weights)]
 
-    def advance(
-        self, width: int, batch: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any
-    ) -> tuple[Any, Any, Any]:
-        state, results = self.program.step(self._all_weights(passed), self.packing.unpack(packed), chunks, width, False)
-        return self.packing.pack(state), results, state.flags if self.planned.plan.checks else None
+    def step(self, width: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any) -> tuple[Any, Any, Any]:
+        """The new state, the outputs, and the flags if the data can set any."""
+        state = self._packing.unpack(packed)
+        state, results = self.program.step(self._all_weights(passed), state, chunks, width, guarded=False)
+        return self._packing.pack(state), results, state.flags if self.program.plan.checks else None
 
-    def _finish(self, passed: Sequence[Any], packed: Sequence[Any], rest: Any, *chunks: Any) -> tuple[Any, Any]:
-        state, results = self.program.end(
-            self._all_weights(passed), self.packing.unpack(packed), chunks, rest, 1, False
-        )
+    def end(self, passed: Sequence[Any], packed: Sequence[Any], rest: Any, *chunks: Any) -> tuple[Any, Any]:
+        state = self._packing.unpack(packed)
+        state, results = self.program.end(self._all_weights(passed), state, chunks, rest, guarded=False)
         return results, state.flags
 
+    def options(self, width: int = 1, batch: int = 1) -> dict[str, Any]:
+        program = self.program
+        return cpu_options(program.lowered(program.plan.frame(width)), batch) if program.platform == "cpu" else {}
+
+
+def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
+    """Weights on other devices. Between CPU devices NumPy's view shares their memory."""
+    on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
+    plain = [np.asarray(x) if on_cpu and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else x for x in arrays]
+    return jax.device_put(plain, sharding)
+
+
+class Compiled:
+    def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
+        self.planned, self.originals = planned, originals
+        example = jax.eval_shape(program.init, weights)
+        self.packing = Packing(example, program.layouts)
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), example)
+        first = jax.tree.map(np.asarray, jax.jit(program.init)(weights)) if planned.plan.lead_in else zeros
+        self.initial: list[np.ndarray] = self.packing.pack(first)
+        self.devices = [_compat.inline_cpu_device()] if program.platform == "cpu" else list(jnp.zeros(()).devices())
+        self._sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
+        self.solo = Stepper(program, weights, self.packing)
+        self.passed = put(self.solo.passed, self._sharding)
+        self.backlog_width = min(widest(planned.plan), _BACKLOG_WIDTH)
+        self.step = functools.cache(self._step)
+
+    @functools.cached_property
+    def bulk(self) -> Stepper:
+        """The lowering for batches with many rows."""
+        program = self.solo.program
+        if not program.has_panels:
+            return self.solo
+        program = self.planned.program(program.platform, True)
+        return Stepper(program, program.prepare(self.originals), self.packing)
+
     def chunk_examples(self, width: int) -> list[np.ndarray]:
-        return [
-            np.zeros(port.sized(width * self.planned.plan.pulse), port.dtype) for port in self.planned.signature.ports
-        ]
+        length = width * self.planned.plan.pulse
+        return [np.zeros(port.sized(length), port.dtype) for port in self.planned.signature.ports]
 
     def place(self, packed: Sequence[np.ndarray]) -> list[Any]:
-        return [jnp.array(x) for x in packed]
+        return jax.device_put([np.array(x, order="C") for x in packed], self._sharding, may_alias=False)
 
-    def compile(self, fn: Callable[..., Any], examples: Sequence[Any], **options: Any) -> Callable[..., Any]:
-        return jax.jit(fn, **options).lower(*examples).compile()
+    def _compile(self, fn: Callable[..., Any], width: int, *examples: Any, donated: Any = ()) -> Callable[..., Any]:
+        jitted = jax.jit(fn, in_shardings=self._sharding, out_shardings=self._sharding, donate_argnums=donated)
+        return jitted.lower(*types_of((self.passed, self.initial, *examples))).compile(self.solo.options(width))
 
     def _step(self, width: int) -> Callable[..., Any]:
-        examples = self.passed, self.initial, *self.chunk_examples(width)
-        return self.compile(functools.partial(self.advance, width, 1), examples, donate_argnums=1)
+        return self._compile(functools.partial(self.solo.step, width), width, *self.chunk_examples(width), donated=1)
 
     @functools.cached_property
     def end(self) -> Callable[..., Any]:
-        return self.compile(self._finish, (self.passed, self.initial, np.int32(0), *self.chunk_examples(1)))
+        return self._compile(self.solo.end, 1, np.int32(0), *self.chunk_examples(1))
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
@@ -115,3 +114,7 @@ class Compiled:
         results, flags = self.end(self.passed, packed, np.int32(ledger.waiting), *ledger.last_pulse())
         self.planned.raise_for(int(flags))
         return ledger.emit_end(results)
+
+
+def types_of(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)

@@ -2,7 +2,6 @@
 
 import enum
 import hashlib
-import importlib.metadata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from pulsejax._plan.constants import evaluate_constants
 from pulsejax._plan.ops import Argument, Literal
 from pulsejax._runtime.planned import Planned
 from pulsejax._trace.graph import Graph, param_leaves
+from pulsejax._version import __version__
 
 # JAX versions spell the same function with different data movement, but with these the same.
 _ARITHMETIC = frozenset(
@@ -42,7 +42,7 @@ def fingerprint(planned: Planned, weights: Sequence[Any]) -> dict[str, str]:
         for x in jax.tree.leaves(shapes)
     ]
     stored = [x for x in plan.values if not x.timed and (isinstance(x.op, Argument) or _is_weight(x.op))]
-    versions = f"JAX {jax.__version__}, pulsejax {importlib.metadata.version('pulsejax')}"
+    versions = f"JAX {jax.__version__}, pulsejax {__version__}"
     return {
         "inputs": _digest(ports),
         "state": _digest([*outputs, *buffers]),

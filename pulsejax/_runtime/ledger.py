@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from pulsejax._plan.values import Span
@@ -18,6 +19,11 @@ class Ledger:
         self.waiting = 0
         self.flags = 0
         self.pending = [np.zeros(port.shape, port.dtype) for port in self.ports]
+        flat = planned.signature.chunk_tree == jax.tree.structure((0,) * len(self.ports))
+        self._pulse_types = [(port.sized(self.pulse), port.dtype) for port in self.ports] if flat else None
+        warm_up = [-(-out.delay // out.rate) * self.pulse for out in planned.outputs if out.axis is not None]
+        self._settled = max([planned.plan.domain.shortest, *warm_up])
+        self._latest = -1 if any(out.lists_hits for out in planned.outputs) else planned.plan.longest - self.pulse
 
     def accept(self, pieces: tuple[Any, ...]) -> tuple[list[Any], int]:
         """Check a push. Nothing has changed if this raises."""
@@ -25,6 +31,12 @@ class Ledger:
         arrays, length = self.planned.signature.accept(pieces, on_host=True)
         self.planned.check_length(self.stepped + self.waiting + length, ended=False)
         return arrays, length
+
+    def is_steady(self, pieces: tuple[Any, ...]) -> bool:
+        """Whether this push is exactly one pulse that needs no cast, of which every output frame is real."""
+        if self.waiting or self.flags or not self._settled <= self.stepped <= self._latest:
+            return False
+        return [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in pieces] == self._pulse_types
 
     def add(self, arrays: Sequence[Any], length: int) -> None:
         # Always a copy: callers such as audio callbacks reuse their buffers.
@@ -47,6 +59,11 @@ class Ledger:
         self.pending = [port.frames(x, length, None) for port, x in zip(self.ports, self.pending, strict=True)]
         self.stepped, self.waiting = self.stepped + length, self.waiting - length
         return chunks
+
+    def fail(self, flags: int) -> None:
+        """The stream can give no more exact frames, so what was waiting is dropped."""
+        self.flags, self.waiting = flags, 0
+        self.pending = [port.frames(x, 0, 0) for port, x in zip(self.ports, self.pending, strict=True)]
 
     def last_pulse(self) -> list[Any]:
         chunks = [np.zeros(port.sized(self.pulse), port.dtype) for port in self.ports]

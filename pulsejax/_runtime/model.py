@@ -35,12 +35,6 @@ class Model:
         self._planned, self._program = planned, program
         self._weights, self._originals = list(weights), list(originals)
 
-    @classmethod
-    def bound(cls, planned: Planned, weights: Sequence[Any]) -> Model:
-        # NumPy arrays can change under us, and a short stream needs the weights again when it closes.
-        weights = [jnp.array(x) if isinstance(x, (np.ndarray, np.generic)) else x for x in weights]
-        return cls(planned, planned.program(jax.default_backend()), planned.prepared(weights), weights)
-
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Planned, Program]]:
         return (self._weights, self._originals), (self._planned, self._program)
 

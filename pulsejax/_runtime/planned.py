@@ -73,9 +73,6 @@ class Planned:
         """A traced count of the first input's frames, in units; -1 if it is no whole number of them."""
         return jnp.where(frames % self.unit == 0, frames // self.unit, -1).astype(np.int32)
 
-    def prepared(self, weights: Sequence[Any]) -> list[Any]:
-        return self.program(jax.default_backend()).prepare(weights)
-
     def _plan(self, graph: Graph, domain: Domain, weights: Sequence[Any], cached: bool) -> Plan:
         b = Builder(domain, weights)
         args = [b.add(Argument(k), v.shape, v.dtype) for k, v in enumerate(graph.inputs)]

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,19 +67,36 @@ class Pool:
             raise PulsifyError(f"a pool takes a mapping from keys to pieces, not {type(pieces).__name__}.")
         with self._lock:
             streams = {key: self._find(key) for key in pieces}
+            if all(ledger.is_steady((pieces[key],)) for key, (_, ledger) in streams.items()) and streams:
+                return self._push_steady(streams, pieces)
             accepted = [self._accept(key, ledger, pieces[key]) for key, (_, ledger) in streams.items()]
             for (_, ledger), piece in zip(streams.values(), accepted, strict=True):
                 ledger.add(*piece)
             since = {key: ledger.stepped for key, (_, ledger) in streams.items()}
             steps: dict[int, list[Any]] = {key: [] for key in streams}
-            while active := [key for key, (_, ledger) in streams.items() if ledger.ready]:
-                slots, ledgers = zip(*(streams[key] for key in active), strict=True)
-                places, results, flags = self._batched.step(slots, [ledger.take(1) for ledger in ledgers])
-                for key, ledger, place in zip(active, ledgers, places, strict=True):
-                    ledger.flags = 0 if flags is None else int(flags[place])
-                    if not ledger.flags:
-                        steps[key].append([y if y is None else y[place] for y in results])
+            while chunks := {key: ledger.take(1) for key, (_, ledger) in streams.items() if ledger.ready}:
+                for key, results in self._step(chunks).items():
+                    steps[key].append(results)
             return {key: ledger.emit(steps[key], since[key]) for key, (_, ledger) in streams.items()}
+
+    def _push_steady(self, streams: dict[int, tuple[int, Ledger]], pieces: Mapping[int, Any]) -> dict[int, Any]:
+        for _, ledger in streams.values():
+            ledger.stepped += ledger.pulse
+        results, tree = self._step({key: (x,) for key, x in pieces.items()}), self._compiled.planned.out_tree
+        return {
+            key: tree.unflatten(results[key]) if key in results else s.emit([], 0) for key, (_, s) in streams.items()
+        }
+
+    def _step(self, chunks: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
+        """One pulse for each of these streams, and the outputs of those that set no flag."""
+        places, results, flags = self._batched.step([self._open[key][0] for key in chunks], list(chunks.values()))
+        outputs = {}
+        for key, place in zip(chunks, places, strict=True):
+            if flags is not None and flags[place]:
+                self._open[key][1].fail(int(flags[place]))
+            else:
+                outputs[key] = [y if y is None else y[place] for y in results]
+        return outputs
 
     def close(self, key: int) -> Any:
         """End a stream and free its slot. If it cannot end at this length it stays open; `detach` always frees it."""

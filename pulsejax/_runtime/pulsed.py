@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._runtime.model import Model
@@ -58,7 +60,10 @@ class Pulsed:
         planned, weights, _ = self._planned(args, kwargs)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in weights):
             raise PulsifyError("only streamed arguments may be ShapeDtypeStructs: bind needs the others' values.")
-        return Model.bound(planned, weights)
+        # NumPy arrays can change under us, and a short stream needs the weights again when it closes.
+        weights = [jnp.array(x) if isinstance(x, (np.ndarray, np.generic)) else x for x in weights]
+        program = planned.program(jax.default_backend())
+        return Model(planned, program, program.prepare(weights), weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function's result on whole sequences, computed in pieces of bounded size."""

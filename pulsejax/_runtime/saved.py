@@ -103,4 +103,4 @@ def _read(path: archive.Path, members: zipfile.ZipFile, compiled: Compiled) -> S
     shapes, tree = jax.tree.flatten(compiled.packing.unpack(compiled.initial).buffers)
     buffers = jax.tree.unflatten(tree, [array(f"buffer_{k}", x.shape, x.dtype) for k, x in enumerate(shapes)])
     state: Any = State(np.array(about["clock"], np.int32), np.array(about["flags"], np.int32), buffers)  # type: ignore[arg-type]
-    return Snapshot(ledger, compiled.packing.pack(state, np))
+    return Snapshot(ledger, compiled.packing.pack(state))

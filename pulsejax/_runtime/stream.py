@@ -1,5 +1,6 @@
 """One live stream."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,24 @@ class Stream:
 
     def push(self, *pieces: Any) -> Any:
         """Feed frames of each streamed argument, none included. A piece that is refused changes nothing."""
-        self._check_open()
         compiled, ledger = self._compiled, self._ledger
+        if self._state is not None and ledger.is_steady(pieces):
+            ledger.stepped += ledger.pulse
+            return compiled.planned.out_tree.unflatten(self._step(1, pieces))
+        self._check_open()
         ledger.add(*ledger.accept(pieces))
-        since, steps, flags = ledger.stepped, [], None
+        since, steps = ledger.stepped, []
         while ready := ledger.ready:
             width = compiled.backlog_width if ready >= compiled.backlog_width else 1
-            self._state, results, flags = self._steps[width](compiled.passed, self._state, *ledger.take(width))
-            steps.append(results)
-        if flags is not None:
-            ledger.flags = int(np.asarray(flags))
-            compiled.planned.raise_for(ledger.flags)
+            steps.append(self._step(width, ledger.take(width)))
         return ledger.emit(steps, since)
+
+    def _step(self, width: int, chunks: Sequence[Any]) -> list[Any]:
+        self._state, results, flags = self._steps[width](self._compiled.passed, self._state, *chunks)
+        if flags is not None and (raised := int(np.asarray(flags))):
+            self._ledger.fail(raised)
+            self._compiled.planned.raise_for(raised)
+        return [y if y is None else np.array(y) for y in results]
 
     def close(self) -> Any:
         """End the stream, and return the remaining frames and the outputs that have no time axis."""

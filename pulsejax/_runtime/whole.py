@@ -11,7 +11,7 @@ from jax import lax
 
 from pulsejax._errors import PulsifyError
 from pulsejax._functions import hits
-from pulsejax._lower.program import Flag
+from pulsejax._lower.program import Flag, Program
 from pulsejax._lower.width import widest
 from pulsejax._runtime.planned import Planned
 
@@ -24,10 +24,10 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
         results = planned.offline(weights, arrays)
     else:
         planned.confirm(length)
+        program = planned.program(jax.default_backend(), True)
         if planned.whole is None:
-            planned.whole = jax.jit(functools.partial(_scan, planned), static_argnums=0)
-        prepared = planned.prepared(weights)
-        results, flags = planned.whole(length, prepared, arrays)
+            planned.whole = jax.jit(functools.partial(_scan, planned), static_argnums=(0, 1))
+        results, flags = planned.whole(program, length, program.prepare(weights), arrays)
         if planned.plan.checks and isinstance(flags, jax.core.Tracer):
             message = str(PulsifyError(*planned.explain_flags(Flag.EMPTY_ROW, "")))
             results = eqx.error_if(results, flags != 0, message)
@@ -40,8 +40,10 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
     return planned.out_tree.unflatten(listed)
 
 
-def _scan(planned: Planned, length: int, weights: Sequence[Any], arrays: Sequence[Any]) -> tuple[list[Any], Any]:
-    program, ports, pulse = planned.program(jax.default_backend()), planned.signature.ports, planned.plan.pulse
+def _scan(
+    planned: Planned, program: Program, length: int, weights: Sequence[Any], arrays: Sequence[Any]
+) -> tuple[list[Any], Any]:
+    ports, pulse = planned.signature.ports, planned.plan.pulse
     pulses = -(-length // pulse)
     blocks = -(-pulses // widest(planned.plan))
     width = -(-pulses // blocks)

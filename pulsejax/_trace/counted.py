@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._trace.graph import Eqn, Graph, Var, live
+from pulsejax._trace.graph import Eqn, Var, follows_from, live, subgraph
 from pulsejax._trace.run import run_graph, scan_parts, unsized
 
 
@@ -31,7 +31,7 @@ def _increment(before: Var, after: Var) -> int | None:
 
 
 def _part(inputs: Sequence[Var], eqns: list[Eqn], outputs: Sequence[Var]) -> Callable[..., list[Any]]:
-    graph = Graph(list(inputs), live(eqns, list(outputs)), list(outputs))
+    graph = subgraph(inputs, eqns, outputs)
     return lambda *args: run_graph(graph, args, unsized)
 
 
@@ -41,13 +41,10 @@ def without_counters(eqn: Eqn) -> Callable[..., list[Any]] | None:
     consts, carry, xs = scan_parts(eqn, body.inputs)
     steps = {v: step for v, after in zip(carry, body.outputs, strict=False) if (step := _increment(v, after))}
     counters = [*steps, *filter(_is_counter_type, xs)]
-    known, moving, inside = {*consts, *counters}, set(counters), []
-    for inner in body.eqns:
-        if all(v in known or v.constant is not None for v in inner.inputs):
-            known.update(inner.outputs)
-            moving.update(inner.outputs if moving.intersection(inner.inputs) else ())
-        else:
-            inside.append(inner)
+    outside, fixed_eqns = follows_from([*consts, *counters], body.eqns), follows_from(consts, body.eqns)
+    known = {*consts, *counters, *(v for e in outside for v in e.outputs)}
+    moving = known - {*consts, *(v for e in fixed_eqns for v in e.outputs)}
+    inside = [e for e in body.eqns if e not in outside]
     reads = (e for e in body.eqns if e.name in ("dynamic_slice", "gather") and e.outputs[0] in moving)
     if all(e.inputs[0] in moving for e in reads):
         return None

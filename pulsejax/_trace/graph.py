@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import Primitive
@@ -74,6 +74,22 @@ def live(eqns: list[Eqn], outputs: list[Var]) -> list[Eqn]:
         if eqn in needed:
             needed.update(v.eqn for v in eqn.inputs)
     return [eqn for eqn in eqns if eqn in needed]
+
+
+def subgraph(inputs: Sequence[Var], eqns: list[Eqn], outputs: Sequence[Var]) -> Graph:
+    """What it takes of `eqns` to get from `inputs` to `outputs`."""
+    given = set(inputs)
+    return Graph(list(inputs), live([e for e in eqns if not given.issuperset(e.outputs)], list(outputs)), list(outputs))
+
+
+def follows_from(inputs: Sequence[Var], eqns: Sequence[Eqn]) -> list[Eqn]:
+    """The equations that need nothing but `inputs`, constants and each other."""
+    known, found = set(inputs), []
+    for eqn in eqns:
+        if all(v in known or v.constant is not None for v in eqn.inputs):
+            known.update(eqn.outputs)
+            found.append(eqn)
+    return found
 
 
 def like(template: tuple | list, items: list[Any]) -> Any:

@@ -1,0 +1,27 @@
+"""Compiler options for one step on the CPU."""
+
+from typing import Any
+
+from pulsejax import _compat
+from pulsejax._lower.tuning import Product
+from pulsejax._plan.plan import Step
+
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"  # what XLA hands to its kernel library
+_MOST_SMALL_ROWS, _MOST_SMALL_SIDE = 32, 128
+_MOST_SERIAL_FLOPS = 2**23
+
+
+def cpu_options(step: Step, batch: int) -> dict[str, Any]:
+    shapes = [(batch * key.rows, key.depth, key.columns) for key in step.tiles if isinstance(key, Product)]
+    has_scores = any(len(getattr(key, "spans", ())) > 1 for key in step.tiles)
+    small = all(m == 1 or (m <= _MOST_SMALL_ROWS and max(k, n) <= _MOST_SMALL_SIDE) for m, k, n in shapes)
+    if shapes and small and not has_scores and sum(2 * m * k * n for m, k, n in shapes) <= _MOST_SERIAL_FLOPS:
+        # XLA then writes each product out itself, which at this size is faster than calling a library.
+        return _known({_LIBRARY: "", "xla_cpu_multi_thread_eigen": False, "xla_cpu_prefer_vector_width": 512})
+    # The default schedule holds every layer's temporaries at once, and a batch would fault those pages in each step.
+    batched = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    return _known({_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"} | (batched if batch > 1 else {}))
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _compat.cpu_accepts(name, value)}

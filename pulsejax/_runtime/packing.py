@@ -1,0 +1,49 @@
+"""The state as `Stream` and `Pool` hold it: in few buffers, and with caches in the lowering's layout."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pulsejax._lower.program import State
+
+_PACKED_BYTES = 2**13  # a larger buffer costs more to copy than to pass
+
+
+class Packing:
+    """Every argument of a call costs time, so small buffers travel as one. It works on NumPy and on JAX arrays."""
+
+    def __init__(self, example: State, layouts: Sequence[Sequence[int] | None]) -> None:
+        self._leaves, self._tree = jax.tree.flatten(example)
+        orders = [None, None] + [o for o, b in zip(layouts, example.buffers, strict=True) for _ in jax.tree.leaves(b)]
+        self._orders = [tuple(order or range(x.ndim)) for order, x in zip(orders, self._leaves, strict=True)]
+        groups: dict[Any, list[int]] = {}
+        for k, x in enumerate(self._leaves):
+            groups.setdefault(_carrier(x.dtype) if x.size * x.dtype.itemsize <= _PACKED_BYTES else k, []).append(k)
+        self._groups = list(groups.values())
+
+    def pack(self, state: State) -> list[Any]:
+        leaves = [x.transpose(order) for x, order in zip(jax.tree.leaves(state), self._orders, strict=True)]
+        join = np.concatenate if all(isinstance(x, np.ndarray) for x in leaves) else jax.numpy.concatenate
+        return [
+            leaves[ks[0]] if len(ks) == 1 else join([leaves[k].ravel().view(_carrier(leaves[k].dtype)) for k in ks])
+            for ks in self._groups
+        ]
+
+    def unpack(self, packed: Sequence[Any]) -> State:
+        leaves = list(self._leaves)
+        for ks, buffer in zip(self._groups, packed, strict=True):
+            start = 0
+            for k in ks:
+                shape = [leaves[k].shape[axis] for axis in self._orders[k]]
+                stop = start + math.prod(shape)
+                x = buffer if len(ks) == 1 else buffer[start:stop].view(leaves[k].dtype).reshape(shape)
+                leaves[k], start = x.transpose(np.argsort(self._orders[k]).tolist()), stop
+        return jax.tree.unflatten(self._tree, leaves)
+
+
+def _carrier(dtype: np.dtype) -> np.dtype:
+    """The clock and the flags ride among the floats. Their bits are only ever moved."""
+    return np.dtype(np.float32) if dtype == np.int32 else dtype

@@ -1,0 +1,88 @@
+"""The CPU lowering's passes apply where they should, and keep results and the logical state."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from layers import conv, dense, normal, positions, run
+
+from pulsejax import pulsify
+from pulsejax._lower.program import Program
+
+X = normal(36, 8)
+
+
+def within_frames(x):
+    frames = jnp.stack([x, x**2], 1)[:, :, :1]
+    return lax.conv_general_dilated(frames, normal(5, 2, 3), (1,), [(1, 1)])[..., 0]
+
+
+def multi_head(x):
+    i, j = positions(x)
+    q, k, v = (dense(x, seed=seed).reshape(-1, 2, 4) for seed in range(3))
+    scores = jnp.where((j <= i) & (i - j < 40), jnp.einsum("qhd,khd->hqk", q, k), -jnp.inf)
+    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), v)
+
+
+def rnn_with_input_projection(x):
+    def step(h, frame):
+        h = jnp.tanh(jnp.concatenate([normal(4, 8), normal(4, 8, seed=1)]) @ frame / 3 + h @ normal(8, 8) / 3)
+        return h, h
+
+    return lax.scan(step, jnp.ones(8), x)[1]
+
+
+def wide(x, columns):
+    return jnp.tanh(dense(x, 256)) @ (normal(256, columns) / 16)
+
+
+# name: (function, convolutions left, matrix products, a shape among the prepared weights)
+CASES = {
+    "siblings merge": (
+        lambda x: conv(x, 3, (4, 0), dilation=2) * conv(x, 3, (4, 0), dilation=2, seed=5),
+        0,
+        1,
+        (24, 16),
+    ),
+    "many taps": (lambda x: conv(x, 41, (20, 20), stride=2), 0, 1, (328, 8)),
+    "taps that see only padding": (within_frames, 0, 1, (2, 5)),
+    "depthwise with a multiplier": (lambda x: conv(x, 4, (2, 1), groups=8, out=16), 0, 0, (4, 16)),
+    "grouped is left alone": (lambda x: conv(x, groups=2), 1, 0, (3, 4, 8)),
+    "weights first": (lambda x: jnp.einsum("oi,ti->ot", normal(5, 8), x).T, 0, 1, (8, 5)),
+    "a few panels": (lambda x: wide(x, 128), 0, 3, (256, 64)),
+    "a stack of panels": (lambda x: wide(x, 384), 0, 2, (6, 256, 64)),
+    "row sums": (lambda x: jax.nn.standardize(dense(x, 48)), 0, 3, (8, 48)),
+    "caches": (multi_head, 0, 4, (8, 24)),
+    "scan": (rnn_with_input_projection, 0, 2, (8, 8)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pass_applies_and_keeps_results(name):
+    fn, convolutions, products, shape = CASES[name]
+    model = pulsify(fn, 4).bind(X)
+    outcomes = []
+    for platform in ("cuda", "cpu"):
+        program = Program(model._planned.plan, platform)
+        weights, step = program.prepare([]), jax.jit(program.step, static_argnums=3)
+        state, narrow = step(weights, program.init(weights), [X[:4]], 1)
+        outcomes.append((narrow, step(weights, state, [np.tile(X[4:], (3, 1))], 24)))
+    chex.assert_trees_all_close(*outcomes, atol=1e-4)
+    text = step.lower(weights, state, [X[:4]], 1).as_text()
+    assert (text.count("stablehlo.convolution"), text.count("stablehlo.dot_general")) == (convolutions, products)
+    assert shape in [w.shape for w in weights]
+    np.testing.assert_allclose(run(model.stream(), X, 4), fn(X), atol=1e-4)
+
+
+def test_batches_of_a_pool_use_plain_matrices_over_the_same_state():
+    def fn(x):
+        return multi_head(wide(x, 384)[:, :8])
+
+    pool = pulsify(fn, 4).bind(X).pool(5)
+    keys = [pool.open() for _ in range(5)]
+    first = pool.push({key: X[:12] * (1 + key / 9) for key in keys})
+    second = pool.push({key: X[12:20] * (1 + key / 9) for key in keys[1:]})
+    last = run(pool.detach(3), X[20:] * (1 + 3 / 9), 4)
+    np.testing.assert_allclose(np.concatenate([first[3], second[3], last]), fn(X * (1 + 3 / 9)), atol=1e-4)
