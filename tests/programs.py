@@ -245,7 +245,8 @@ def overlap_add_by_reshape(x, hop, overlaps, margin):
 @family(place=["first", "last", "shifted", "alternate"], size=range(1, 4))
 def update(x, place, size):
     if place == "shifted":
-        return x.at[size:].add(-0.5 * x[:-size])
+        # The product keeps the updates apart from x. Under jit, XLA before JAX 0.12 reads them after overwriting them.
+        return x.at[size:].add(x[:-size] @ np.full((WIDTH, WIDTH), -0.3, np.float32))
     return x.at[{"first": slice(size), "last": slice(-size, None), "alternate": slice(size, None, 2)}[place]].set(0.6)
 
 

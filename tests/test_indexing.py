@@ -104,6 +104,7 @@ SUMMARIES = {
     "covariance": lambda x: (x - x.mean(0)).T @ (x - x.mean(0)) / len(x),
     "attentive statistics": attentive_statistics,
     "masked": lambda x: (x.var(0, where=x > -1), jax.nn.softmax(x[:, 0], where=x[:, 1] > -1) @ x),
+    "pooling over no frames": lambda x: jax.nn.softmax(x[3:, 0]) @ x[3:],
     "histogram": lambda x: jnp.zeros(3, int).at[x.argmax(1)].add(1),
 }
 

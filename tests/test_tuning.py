@@ -76,6 +76,17 @@ def test_a_pass_applies_and_keeps_results(name):
     np.testing.assert_allclose(run(model.stream(), X, 4), fn(X), atol=1e-4)
 
 
+@pytest.mark.parametrize(("start", "combine", "stride"), [(0.0, lax.add, 1), (-np.inf, lax.max, 2)])
+def test_long_pooling_is_built_by_doubling(start, combine, stride):
+    def fn(x):
+        return lax.reduce_window(x, start, combine, (21, 1), (stride, 1), ((17, 3), (0, 0)))
+
+    model = pulsify(fn, 4).bind(X)
+    program = Program(model._planned.plan, "cpu")
+    assert "reduce_window" not in jax.jit(program.step).lower([], model.init(), [X[:4]]).as_text()
+    np.testing.assert_allclose(run(model.stream(), X, 4), fn(X), atol=1e-4)
+
+
 def test_batches_of_a_pool_use_plain_matrices_over_the_same_state():
     def fn(x):
         return multi_head(wide(x, 384)[:, :8])

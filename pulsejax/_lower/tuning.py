@@ -1,6 +1,5 @@
 """Rewrite a step's tiles into the forms that XLA's CPU backend runs fastest. No pass changes what is computed."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +12,7 @@ from pulsejax._index.coords import coordinates
 from pulsejax._lower import linear
 from pulsejax._lower.caches import cached_product, in_layout
 from pulsejax._lower.linear import Linear, Patches
-from pulsejax._plan.frame import Frame
+from pulsejax._lower.reductions import long_pooling, row_sums
 from pulsejax._plan.ops import Map
 from pulsejax._plan.plan import Step
 from pulsejax._plan.state import Access
@@ -23,7 +22,6 @@ _PANEL = 64  # columns that the matrix kernel holds in registers
 _PANEL_ROWS = range(2, 65)  # with fewer there is nothing to reuse; with more, the kernel's own packing pays off
 _SMALLEST_PANELLED = 2**15  # elements of a matrix
 _MOST_SEPARATE_PANELS = 4  # a stack is one call, but needs a copy of the rows for each panel
-_SUMMED_LENGTHS = range(33, 4097)
 _LARGEST_MERGED = 2**16
 _LARGEST_PATCHES = 2**23
 _MOST_SHIFTS = 64
@@ -67,8 +65,8 @@ class Tuner:
                 siblings.setdefault(key if alone else (product.source, product.same_rows), {})[key] = product
             elif (parts := linear.depthwise(key, tile)) and parts[0].count <= _MOST_SHIFTS:
                 changed[key] = {key: self._shifted_sums(*parts)}
-            elif sums := _row_sums(key, step.frame):
-                changed[key] = {key: sums}
+            elif faster := row_sums(key, step.frame) or long_pooling(key, tile):
+                changed[key] = {key: faster}
             elif scores := cached_product(key, step):
                 changed[key] = {key: scores.tile}
                 self.layouts.setdefault(scores.cache, scores.order)
@@ -138,24 +136,3 @@ def _multiply(x: Any, ws: Sequence[Any]) -> Any:
     if len(x) >= _PANEL_ROWS.stop:
         return x @ w.swapaxes(0, 1).reshape(x.shape[1], -1)
     return (jnp.broadcast_to(x, (len(w), *x.shape)) @ w).swapaxes(0, 1).reshape(len(x), -1)
-
-
-def _row_sums(key: Read, frame: Frame) -> Tile | None:
-    """A sum over the last axis, as a product with ones: one vectorised call, where XLA's reduction makes two."""
-    op: Any = key.value.op
-    if key.value.dtype != np.float32 or len(op.needs) != 1:
-        return None
-    if not ((isinstance(op, Map) and op.params == "reduce_sum") or getattr(op, "kind", None) == "reduce_sum"):
-        return None
-    if op.needs[0].where[:-1] != key.value.coords:
-        return None
-    original, op = op.apply, copy.copy(op)
-
-    def apply(*args: Any) -> Any:
-        x = args[-1]
-        if x.shape[-1] not in _SUMMED_LENGTHS:
-            return original(*args)
-        return (x.reshape(-1, x.shape[-1]) @ jnp.ones(x.shape[-1], x.dtype)).reshape(x.shape[:-1])
-
-    op.apply = apply
-    return op.tile(key.value, frame, key.spans)

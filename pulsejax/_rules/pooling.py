@@ -202,9 +202,10 @@ def _accumulate(b: Builder, term: Term, like: Value) -> Value:
     statistic = jax.ShapeDtypeStruct(_timeless(like.shape), wide)
 
     def advance(carry: Carry, real: Any, weight: Any, log: Any, *xs: Any) -> tuple[Carry]:
-        moments, (top, mass, *means) = carry[:2], carry[2:]
+        moments, (top, mass, seen, *means) = carry[:2], carry[2:]
         log = where(along(real, axis, log), log, -math.inf).astype(wide)
         weight, *ys = (sums.masked(real, axis, x) for x in (weight, *xs))
+        seen = jnp.maximum(seen, (weight != 0).any(axis, keepdims=True))
         new_top = lax.stop_gradient(jnp.maximum(top, log.max(axis, keepdims=True)))
         decay, weight = jnp.exp(top - new_top), weight * jnp.exp(log - new_top)
         ys = [jnp.where(weight == 0, mean, y) for y, mean in zip(ys, means, strict=True)]
@@ -217,16 +218,18 @@ def _accumulate(b: Builder, term: Term, like: Value) -> Value:
         subsets = itertools.product(*([1, y - m] for y, m in zip(ys[::-1], new_means[::-1], strict=True)))
         added = jnp.stack([functools.reduce(jnp.multiply, parts, weight).sum(axis, keepdims=True) for parts in subsets])
         moments = sums.plus(tuple(decay * jnp.stack(_moved(m, offsets)) for m in moments), added)
-        return ((*moments, new_top, mass, *new_means),)
+        return ((*moments, new_top, mass, seen, *new_means),)
 
     def start(*_: Any) -> Carry:
         zeros = [jnp.zeros(x.shape, x.dtype) for x in carry]
         return (*zeros[:2], zeros[2] + jnp.finfo(wide).min, *zeros[3:])
 
     def finish(carry: Carry, factor: Any, shift: Any, *constants: Any) -> Any:
-        moment = _moved(carry[0], [mean + c for mean, c in zip(carry[4:], constants, strict=True)])[-1]
+        moment = _moved(carry[0], [mean + c for mean, c in zip(carry[5:], constants, strict=True)])[-1]
+        # A sum of no terms is 0, whatever its factor is: a softmax over no frames divides by 0.
+        shift, factor = (jnp.where(carry[4] != 0, x, 0) for x in (shift, factor))
         return jnp.squeeze(moment * jnp.exp(carry[2] + shift) * factor, axis).astype(like.dtype)
 
-    carry = [*sums.carry, *[statistic] * (2 + count)]
+    carry = [*sums.carry, *[statistic] * (3 + count)]
     running = recur(b, Recurrence(streams, like.shape[axis], carry, advance, start))
     return b.add(Final(running, finish, summaries), like.shape[:axis] + like.shape[axis + 1 :], like.dtype)

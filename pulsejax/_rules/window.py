@@ -144,7 +144,7 @@ def slide(
     """The results of `apply(tiles)`, a list, on windows of `xs` and the whole of `rest`."""
     (first, *others), shape = eqn.outputs, eqn.outputs[0].shape
     if not others:
-        return [b.add(Sliding(lambda *tiles: apply(tiles)[0], xs, rest, shape, reach), shape, first.dtype)]
+        return [b.add(Sliding(lambda *tiles: apply(tiles)[0], xs, rest, shape, reach, eqn), shape, first.dtype)]
     axes = time_axes(shape)
     reach = {axis: r._replace(axis=axes.index(r.axis)) for axis, r in reach.items() if r.axis in axes}
     shape = tuple(shape[axis] for axis in axes)
