@@ -1,7 +1,11 @@
 import os
+import shutil
 
 # Read when JAX starts: virtual devices for the pool's tests.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+# GPUs round float32 matrix products by default, and differently for different shapes.
+if shutil.which("nvidia-smi"):
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 import hypothesis
 import jax
@@ -11,13 +15,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    """GPUs round float32 matrix products by default, and differently for different shapes."""
-    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
-        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -87,7 +87,7 @@ def test_random_masks_against_brute_force(drawn, reach, pulse):
 
 def test_state_work_and_arrays_do_not_grow_with_the_length():
     models = [pulsify(windowed, 4).bind(jax.ShapeDtypeStruct((n, 4), "float32")) for n in (8, 100_000)]
-    flops = [jax.jit(m.step).lower(m.init(), X[:4]).cost_analysis()["flops"] for m in models]
+    flops = [jax.jit(m.step).lower(m.init(), X[:4]).compile().cost_analysis()["flops"] for m in models]
     assert flops[0] == flops[1] < 5000
     assert state_elements(models[0]) == state_elements(models[1]) == 40
     program = jax.jit(pulsify(windowed, 4)).lower(jax.ShapeDtypeStruct((5003, 4), "float32"))

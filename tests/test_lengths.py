@@ -24,6 +24,12 @@ def padded_if_ragged(x):
     return x.reshape(-1, 16)
 
 
+def shorter_of_two(x):
+    a, b = jnp.repeat(x[::4], 4, 0), jnp.repeat(x[::2], 2, 0)[:-1]
+    n = min(len(a) - 2, len(b))
+    return a[:n] + b[:n]
+
+
 def framed_by_numpy(x):
     count = math.ceil(len(x) / 2)
     return jnp.pad(x, ((0, 6), (0, 0)))[2 * np.arange(count)[:, None] + np.arange(5)]
@@ -35,6 +41,7 @@ def linear_recurrence(x):
 
 CASES = {
     "if on the remainder": (padded_if_ragged, 0),
+    "cut to the shorter": (shorter_of_two, 2),
     "numpy indices": (framed_by_numpy, 2),
     "numpy mask": (lambda x: attend(x, np.triu(np.tril(np.ones((len(x), len(x)), bool), 1), -3)), 1),
     "min of the length": (lambda x: x - x[: min(len(x), 5)].mean(0), 4),

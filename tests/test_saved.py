@@ -37,7 +37,7 @@ def saved(model, tmp_path):
 
 
 def python(code, cwd, **env):
-    env = os.environ | {"PYTHONPATH": str(TESTS)} | env
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | env
     result = subprocess.run([sys.executable, "-c", code], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pulsejax._index.coords import T, at_length
-from pulsejax._index.expr import Expr, Size, atoms, combine, of_atom, period, slope
+from pulsejax._index.expr import Expr, Size, atoms, combine, maximum, minimum, of_atom, period, slope
 
 
 class Fitter:
@@ -30,8 +30,9 @@ class Fitter:
         key = tuple(map(int, values))
         if len(set(key)) == 1:
             return key[0]
-        if key not in self._found:
-            candidates = itertools.chain(self._from_terms(key), self._with_new_floor(key), self._quadratic(key))
+        if self._found.get(key) is None:
+            kinds = self._from_terms, self._with_new_floor, self._shorter_or_longer, self._quadratic
+            candidates = itertools.chain.from_iterable(kind(key) for kind in kinds)
             found = self._found[key] = next(candidates, None)
             if isinstance(found, Expr) and slope(found, T) is not None:
                 self._terms += [of_atom(a) for a, _ in found.terms if of_atom(a) not in self._terms]
@@ -66,8 +67,18 @@ class Fitter:
         for count in (1, 2):
             for terms in itertools.combinations(reversed(self._terms), count):
                 yield from self._solve(values, terms)
+        for base in reversed(self._bases):
+            yield from self._solve(values, (base,))
         for first, second in itertools.combinations(reversed(self._bases[-8:]), 2):
             yield from self._solve(values, (first, second))
+
+    def _shorter_or_longer(self, values: tuple[int, ...]) -> Iterator[Size]:
+        """As when branches that round differently are cut, or padded, to one length."""
+        for first, second in itertools.combinations(reversed(self._bases[-24:]), 2):
+            if slope(first - second, T) == 0:
+                for extreme in (minimum(first, second), maximum(first, second)):
+                    for others in ((), (first,), (second,)):
+                        yield from self._solve(values, (extreme, *others))
 
     def _quadratic(self, values: tuple[int, ...]) -> Iterator[Size]:
         for term in reversed(self._terms):

@@ -3,6 +3,7 @@
 The result is a hypothesis. `match.matches` confirms it, at these lengths and at others.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,7 @@ class _Merger:
         varies = any(eqn.varies for eqn in self.eqns) or any(map(_var_varies, merged_inputs + outputs))
         self.graph = Graph(merged_inputs, self.eqns, outputs, varies, first.out_tree)
 
-    def resolve(self, root: Seen) -> Var:
+    def resolve(self, root: Seen, patient: bool = True) -> Var:
         """Depth first, without recursion: graphs are thousands of equations deep."""
         stack: list[tuple[Seen, Eqn | None, Any]] = [(root, None, None)]
         while stack:
@@ -78,7 +79,15 @@ class _Merger:
             if seen in self.vars:
                 continue
             if aligned is not None:
-                self.add_eqn(seen, *aligned)
+                try:
+                    self.add_eqn(seen, *aligned)
+                except PulsifyError:
+                    # A size may follow from a branch that has not been visited yet, as min(len(a), len(b)) does.
+                    for waiting in [entry[0] for entry in stack if entry[2] is None][-2:] * patient:
+                        with contextlib.suppress(PulsifyError):
+                            self.resolve(waiting, patient=False)
+                    if seen not in self.vars:
+                        self.add_eqn(seen, *aligned)
             elif all(v.constant is not None for v in _present(seen)):
                 self.vars[seen] = self.constant(seen, user)
             elif (known := self.known_in_other_traces(seen)) is not None:

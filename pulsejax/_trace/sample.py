@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 from pulsejax import _compat
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import T, at_length, time_axes
-from pulsejax._index.expr import INF, Expr, Size, both, either, eq, ge, lt
+from pulsejax._index.expr import INF, Expr, Size, both, either, eq, ge, lt, slope
 from pulsejax._index.fit import Fitter
 from pulsejax._index.solve import greatest, least
 from pulsejax._trace.flatten import flatten
@@ -156,7 +157,9 @@ class Sampler:
         graph = self._refine(lengths[:6], lengths[6:], domain)
         shortest, longest = _extent(graph)
         extra = _extra_checks(graph)
-        domain = dataclasses.replace(domain, shortest=self._shortest(graph, domain, shortest, min(lengths[:6]), extra))
+        with warnings.catch_warnings(action="ignore"):  # about inputs this short, which the user never gave
+            shortest = self._shortest(graph, domain, shortest, min(lengths[:6]), extra)
+        domain = dataclasses.replace(domain, shortest=shortest)
         if domain.shortest > (self._max_length or INF):
             raise PulsifyError(f"the function does not run at any length up to max_length={self._max_length}.")
         return graph, dataclasses.replace(domain, longest=self._longest(graph, domain, top, longest))
@@ -234,7 +237,9 @@ class Sampler:
 
     def _longest(self, graph: Graph, domain: Domain, top: int, extent: float) -> float:
         limit = min(extent, self._max_length or INF)
-        far = int(min(limit, max(_VERY_LONG, 4 * top)))
+        sizes = {n for eqn in graph.eqns for v in eqn.outputs for n in v.shape}
+        steepest = max(math.ceil(slope(n, T) or 1) for n in (T, *sizes))  # past int32, JAX indexes in another way
+        far = int(min(limit, max(min(_VERY_LONG, 2**30 // steepest), 4 * top)))
         sized = [v.shape for v in graph.constants() if time_axes(v.shape)]
         while far > 4 * top and any(at_length(math.prod(s), far) > _MOST_CONSTANT_ELEMENTS for s in sized):
             far //= 2
