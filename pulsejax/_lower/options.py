@@ -15,13 +15,14 @@ def cpu_options(step: Step, batch: int) -> dict[str, Any]:
     shapes = [(batch * key.rows, key.depth, key.columns) for key in step.tiles if isinstance(key, Product)]
     has_scores = any(len(getattr(key, "spans", ())) > 1 for key in step.tiles)
     small = all(m == 1 or (m <= _MOST_SMALL_ROWS and max(k, n) <= _MOST_SMALL_SIDE) for m, k, n in shapes)
-    if shapes and small and not has_scores and sum(2 * m * k * n for m, k, n in shapes) <= _MOST_SERIAL_FLOPS:
+    short = bool(shapes) and sum(2 * m * k * n for m, k, n in shapes) <= _MOST_SERIAL_FLOPS
+    options: dict[str, Any] = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    if short and small and not has_scores:
         # XLA then writes each product out itself, which at this size is faster than calling a library.
-        return _known({_LIBRARY: "", "xla_cpu_multi_thread_eigen": False, "xla_cpu_prefer_vector_width": 512})
-    # The default schedule holds every layer's temporaries at once, and a batch would fault those pages in each step.
-    batched = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return _known({_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"} | (batched if batch > 1 else {}))
-
-
-def _known(options: dict[str, Any]) -> dict[str, Any]:
+        options |= {_LIBRARY: "", "xla_cpu_multi_thread_eigen": False}
+    if short or batch > 1:
+        options["xla_cpu_prefer_vector_width"] = 512
+    if batch > 1:
+        # The default schedule holds every layer's temporaries at once, and each step would fault those pages in.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     return {name: value for name, value in options.items() if _compat.cpu_accepts(name, value)}
