@@ -9,6 +9,7 @@ from jax import lax
 from layers import conv, dense, normal, positions, run
 
 from pulsejax import pulsify
+from pulsejax._lower import tuning
 from pulsejax._lower.program import Program
 
 X = normal(36, 8)
@@ -64,7 +65,7 @@ def test_a_pass_applies_and_keeps_results(name):
     fn, convolutions, products, shape = CASES[name]
     model = pulsify(fn, 4).bind(X)
     outcomes = []
-    for platform in ("cuda", "cpu"):
+    for platform in ("tpu", "cuda", "cpu"):
         program = Program(model._planned.plan, platform)
         weights, step = program.prepare([]), jax.jit(program.step, static_argnums=3)
         state, narrow = step(weights, program.init(weights), [X[:4]], 1)
@@ -85,6 +86,20 @@ def test_long_pooling_is_built_by_doubling(start, combine, stride):
     program = Program(model._planned.plan, "cpu")
     assert "reduce_window" not in jax.jit(program.step).lower([], model.init(), [X[:4]]).as_text()
     np.testing.assert_allclose(run(model.stream(), X, 4), fn(X), atol=1e-4)
+
+
+def test_weights_past_the_budget_for_copies_stay_as_they_are(monkeypatch):
+    monkeypatch.setattr(tuning, "_MOST_COPIED", 1000)
+    w = jnp.asarray(normal(384, 256) / 16)
+
+    def fn(w, x):
+        return jnp.inner(wide(x, 256), w)
+
+    model = pulsify(fn, 4, in_axes=(None, 0)).bind(w, X)
+    assert any(x is w for x in model._weights)
+    np.testing.assert_allclose(run(model.stream(), X, 4), fn(w, X), atol=1e-4)
+    slope = jax.grad(lambda x: model.step(model.init(), x)[1].sum())(X[:4])
+    np.testing.assert_allclose(slope, jax.grad(lambda x: fn(w, x).sum())(X[:4]), atol=1e-3)
 
 
 def test_batches_of_a_pool_use_plain_matrices_over_the_same_state():

@@ -26,6 +26,7 @@ class Linear(NamedTuple):
     matrix: Callable[[Any], Any]
     same_matrix: Hashable
     finish: Callable[[Any], Any]
+    precision: Any
 
 
 def _shape(read: Read) -> tuple[int, ...]:
@@ -39,14 +40,13 @@ def recognise(key: Read, tile: Tile) -> Linear | None:
     if any(read.value.dtype != np.float32 or 0 in _shape(read) for read in (key, *operands)):
         return None
     if isinstance(params, Eqn) and params.name == "dot_general" and not params.params["dimension_numbers"][1][0]:
-        plain = params.params["precision"] is None or isinstance(params.params["precision"], tuple)
-        return _product(key, operands, params.params["dimension_numbers"][0]) if plain else None
+        return _product(key, operands, params.params["dimension_numbers"][0], params.params["precision"])
     if isinstance(params, Convolution) and is_plain(params) and params.feature_group_count == 1:
         return _convolution(key, operands[0], operands[1], params) if operands[0].value.timed else None
     return None
 
 
-def _product(key: Read, operands: Sequence[Read], contracted: Sequence[Sequence[int]]) -> Linear:
+def _product(key: Read, operands: Sequence[Read], contracted: Sequence[Sequence[int]], precision: Any) -> Linear:
     side = int(operands[1].value.timed)
     source, weight = operands[side], operands[1 - side]
     ours, theirs = tuple(contracted[side]), tuple(contracted[1 - side])
@@ -61,6 +61,7 @@ def _product(key: Read, operands: Sequence[Read], contracted: Sequence[Sequence[
         lambda w: jnp.moveaxis(w, theirs, range(len(theirs))).reshape(depth, columns),
         theirs,
         lambda y: (y.T if side else y).reshape(_shape(key)),
+        precision[::-1] if side and type(precision) is tuple else precision,
     )
 
 
@@ -126,7 +127,8 @@ def _convolution(key: Read, source: Read, kernel: Read, spec: Convolution) -> Li
     lhs, rhs, _ = spec.dimension_numbers
     shape = math.prod(patches.result[:-1]), patches.count * _shape(kernel)[rhs[1]], patches.result[-1]
     same_rows = lhs, tuple((places.shape, places.tobytes()) for places in patches.places)
-    return Linear(source, kernel, shape, patches.rows, same_rows, patches.matrix, (rhs, *patches.taps), patches.finish)
+    matrix = patches.matrix, (rhs, *patches.taps)
+    return Linear(source, kernel, shape, patches.rows, same_rows, *matrix, patches.finish, spec.precision)
 
 
 def depthwise(key: Read, tile: Tile) -> tuple[Patches, Read, Read] | None:

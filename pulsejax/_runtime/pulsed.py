@@ -1,8 +1,10 @@
 """`pulsify`, and what it returns."""
 
+import contextlib
 import functools
+import gc
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, overload
 
 import jax
@@ -17,6 +19,18 @@ from pulsejax._runtime.whole import run_whole
 from pulsejax._trace.source import calling_line
 
 _MOST_PLANS = 64
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning keeps a dozen traces alive, and the cycle collector would spend a third of its time rescanning them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Pulsed:
@@ -43,7 +57,8 @@ class Pulsed:
             planned = self._plans.pop(key, None)
             if planned is None or not planned.suits(weights):
                 try:
-                    planned = Planned(signature, weights, example, *self._limits)
+                    with _collector_paused():
+                        planned = Planned(signature, weights, example, *self._limits)
                 except PulsifyError as error:
                     if error.lines or error.reason is Reason.INPUT:
                         raise
