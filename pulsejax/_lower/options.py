@@ -19,7 +19,9 @@ def cpu_options(step: Step, batch: int) -> dict[str, Any]:
     options: dict[str, Any] = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     if short and small and not has_scores:
         # XLA then writes each product out itself, which at this size is faster than calling a library.
-        options |= {_LIBRARY: "", "xla_cpu_multi_thread_eigen": False}
+        options[_LIBRARY] = ""
+    if short:  # waking another thread takes longer than the work it would get
+        options["xla_cpu_multi_thread_eigen"] = False
     if short or batch > 1:
         options["xla_cpu_prefer_vector_width"] = 512
     if batch > 1:
