@@ -437,14 +437,15 @@ def _compare_pushes(model, fn, x, lengths):
 
 
 def check(program: Program, thorough: bool = True) -> str:
-    """What became of the program. Raises if it streams wrongly, or is refused or accepted when it should not be."""
+    """What became of the program. Raises if it streams wrongly, or is refused when it should not be."""
     fn, options = program.chain, {"pulse": program.pulse, "max_length": program.max_length}
     x = np.random.default_rng(program.lengths).normal(size=(MAX_LENGTH, WIDTH)).astype(np.float32)
     lengths = [n for n in program.lengths if _runs(fn, n)] or [MAX_LENGTH]
     try:
         if not program.streamable:
+            # A later layer may discard all that needs the whole sequence. Then it must be right at many lengths.
             pulsejax.pulsify(fn, **options).bind(x)
-            raise AssertionError("a program that needs the whole sequence was accepted")
+            lengths, thorough = [n for n in (*lengths, 23, 24, 61, MAX_LENGTH) if _runs(fn, n)], True
         if thorough:
             assert_streams(fn, x, lengths=lengths, **options)
         else:

@@ -17,6 +17,7 @@ class Stream:
         self._compiled, self._ledger = compiled, snapshot.ledger
         self._steps = {width: compiled.step(width) for width in (1, compiled.backlog_width)}
         self._end = compiled.end
+        self._only_summaries = all(out.axis is None for out in compiled.planned.outputs)
         self._state: Any = compiled.place(snapshot.packed)
 
     def push(self, *pieces: Any) -> Any:
@@ -35,6 +36,8 @@ class Stream:
 
     def _step(self, width: int, chunks: Sequence[Any]) -> list[Any]:
         self._state, results, flags = self._steps[width](self._compiled.passed, self._state, *chunks)
+        if self._only_summaries:  # no output to wait for, and the caller may reuse its buffer
+            self._state[0].block_until_ready()
         if flags is not None and (raised := int(np.asarray(flags))):
             self._ledger.fail(raised)
             self._compiled.planned.raise_for(raised)
