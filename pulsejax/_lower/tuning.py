@@ -69,9 +69,8 @@ class Tuner:
             if (product := linear.recognise(key, tile)) and product.shape[0] * product.shape[1] <= _LARGEST_PATCHES:
                 # Merging saves a call, which only matters while the call is short.
                 alone = product.shape[1] * product.shape[2] > _LARGEST_MERGED
-                siblings.setdefault(key if alone else (product.source, product.same_rows, product.precision), {})[
-                    key
-                ] = product
+                group = key if alone else (product.source, product.same_rows, product.precision)
+                siblings.setdefault(group, {})[key] = product
             elif (parts := linear.depthwise(key, tile)) and parts[0].count <= _MOST_SHIFTS:
                 changed[key] = {key: self._shifted_sums(*parts)}
             elif self._on_gpu:

@@ -83,10 +83,6 @@ def cases_of(meaning: Meaning) -> tuple[Case, ...]:
     return (Case(eq(form, 0), 0.0),) if any(atom.kind == "select" for atom in atoms(form)) else ()
 
 
-def region(meaning: Meaning, test: Callable[[Case], bool]) -> Size:
-    return either(*(case.when for case in cases_of(meaning) if test(case)))
-
-
 def tidy(meaning: Meaning) -> Meaning:
     """Merge equal cases, and forget what has grown too large to reason about."""
     merged: dict[Any, Size] = {}

@@ -32,7 +32,8 @@ class Pool:
             if not size:
                 raise PulsifyError("no slot of this pool lies on this process's devices. Make the pool larger.")
         self.size = size
-        self._compiled, self._batched, self._end = compiled, Batched(compiled, size, devices), compiled.end
+        self._compiled, self._batched = compiled, Batched(compiled, size, devices)
+        _ = compiled.end  # compiled now, so that no close waits for it
         self._free = list(range(size))
         self._open: dict[int, tuple[int, Ledger]] = {}
         self._keys = itertools.count()

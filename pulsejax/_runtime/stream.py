@@ -16,7 +16,7 @@ class Stream:
     def __init__(self, compiled: Compiled, snapshot: saved.Snapshot) -> None:
         self._compiled, self._ledger = compiled, snapshot.ledger
         self._steps = {width: compiled.step(width) for width in (1, compiled.backlog_width)}
-        self._end = compiled.end
+        _ = compiled.end  # compiled now, so that close does not wait for it
         self._only_summaries = all(out.axis is None for out in compiled.planned.outputs)
         self._state: Any = compiled.place(snapshot.packed)
 
