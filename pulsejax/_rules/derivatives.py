@@ -80,7 +80,7 @@ def _interleave(template: Sequence[Any], inexact: Sequence[Any], other: Callable
 def _derivative(eqn: Eqn) -> Graph:
     """A graph of the operands and then the tangents, or cotangents, of the inexact ones. Its T is the time size."""
     slot, axis = next((k, time_axes(v.shape)[0]) for k, v in enumerate(eqn.inputs) if time_axes(v.shape))
-    originals = {original.invars[slot].aval.shape[axis]: original for original in eqn.originals.values()}
+    originals = {eqn.originals[n].invars[slot].aval.shape[axis]: eqn.originals[n] for n in eqn.fitted}
     graphs = []
     for length, original in originals.items():
         avals = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in original.invars]

@@ -125,12 +125,13 @@ class Planned:
             traced = self._trace(length)
             if isinstance(traced, PulsifyError):
                 raise traced
-            if not matches(self.graph, traced, length):
+            if not (match := matches(self.graph, traced, length)):
                 raise PulsifyError(
                     f"at length {length * self.unit} the function runs another program than at other lengths.",
                     Reason.TRACE,
                     advice="Remove the Python branch on the length: a stream could not follow it.",
                 )
+            match.record()
             self._confirmed.add(length)
 
     def offline(self, weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import Primitive
+import numpy as np
+from jax.extend.core import JaxprEqn, Primitive
 
 from pulsejax._errors import Line
 from pulsejax._index.coords import Shape
@@ -31,9 +32,17 @@ class Eqn:
     params: dict[str, Any]
     inputs: list[Var]
     source: Source
-    originals: dict[int, Any]  # JAX's own equation, by the length that it was traced at
+    # JAX's own equation, by the length that it was traced at. A call with a custom derivative has several, since
+    # only they hold the derivative: one for each length in `fitted`, and the witnesses that `Match.record` adds.
+    originals: dict[int, Any]
     outputs: list[Var] = dataclasses.field(default_factory=list)
     varies: bool = False  # whether any size, parameter or inner graph depends on T
+    fitted: tuple[int, ...] = ()  # the lengths in `originals` that were merged into this equation
+    recent: tuple[int, ...] = ()  # those that later witnesses push out, oldest first
+
+    @property
+    def has_custom_derivative(self) -> bool:
+        return self.name in ("custom_jvp_call", "custom_vjp_call")
 
     @property
     def name(self) -> str:
@@ -44,7 +53,7 @@ class Eqn:
         return self.source.line
 
     @property
-    def original(self) -> Any:
+    def original(self) -> JaxprEqn:
         return next(iter(self.originals.values()))
 
 
@@ -116,8 +125,13 @@ def param_varies(param: Any) -> bool:
 
 
 def same_param(a: Any, b: Any) -> bool:
-    """Equality of parameters, but for thunks, which each trace makes anew."""
+    """Equality of parameters, but for thunks, which each trace makes anew. NaN equals NaN, and -0.0 is not 0.0."""
     if a is b or callable(a) or hasattr(a, "call_wrapped"):
         return True
+    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
+        return len(a) == len(b) and all(map(same_param, a, b))
+    if isinstance(a, (float, complex, np.generic, np.ndarray)):
+        a, b = np.asarray(a), np.asarray(b)
+        return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
     equal = a == b
     return bool(equal.all() if hasattr(equal, "all") else equal)

@@ -1,17 +1,22 @@
 """Whether a merged graph, at one length, is the program that JAX traces at that length."""
 
+import dataclasses
 import math
+import threading
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from pulsejax._index.coords import at_length
 from pulsejax._index.describe import Pattern
 from pulsejax._index.expr import Expr
-from pulsejax._trace.graph import Graph, Var, same_param
+from pulsejax._trace.graph import Eqn, Graph, Var, same_param
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "slice", "tile", "copy", "stack")
+_RECENT_WITNESSES = 4
+_recording = threading.Lock()
 
 
 def same_array(a: Any, b: Any) -> bool:
@@ -26,14 +31,42 @@ def same_array(a: Any, b: Any) -> bool:
     return a.__array_interface__ == b.__array_interface__ or a.tobytes() == b.tobytes()
 
 
-def matches(merged: Graph, traced: Graph, length: int) -> bool:
-    return merged.out_tree == traced.out_tree and _Matcher(length).graphs(merged, traced)
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """That a merged graph is the program at `length`.
+
+    Custom derivatives are not compared, because JAX traces them only on demand. So `witnesses` gives JAX's equation
+    at this length for each call that has one, and whoever differentiates can check it then.
+    """
+
+    length: int
+    witnesses: dict[Eqn, JaxprEqn]
+
+    def record(self, lasting: bool = False) -> None:
+        """Add the witnesses to their equations' `originals`. Of those that are not `lasting`, the latest few stay."""
+        with _recording:
+            for eqn, witness in self.witnesses.items():
+                if self.length in eqn.originals and self.length not in eqn.recent:
+                    continue
+                recent = [n for n in eqn.recent if n != self.length]
+                if not lasting:
+                    recent.append(self.length)
+                dropped, eqn.recent = recent[:-_RECENT_WITNESSES], tuple(recent[-_RECENT_WITNESSES:])
+                # A new dict, since another thread may be reading the old one.
+                eqn.originals = {n: o for n, o in eqn.originals.items() if n not in dropped} | {self.length: witness}
+
+
+def matches(merged: Graph, traced: Graph, length: int) -> Match | None:
+    matcher = _Matcher(length)
+    is_same = merged.out_tree == traced.out_tree and matcher.graphs(merged, traced)
+    return Match(length, matcher.witnesses) if is_same else None
 
 
 class _Matcher:
     def __init__(self, length: int) -> None:
         self.length = length
         self.sizes: dict[Expr, int] = {}
+        self.witnesses: dict[Eqn, JaxprEqn] = {}
 
     def number(self, e: Any) -> Any:
         if not isinstance(e, Expr):
@@ -94,6 +127,8 @@ class _Matcher:
                 keys = a.eqn.params.keys() - {"limit_indices"}  # the shape says it, without the slack of a stride
                 if len(ours) != len(theirs) or not all(self.params(a.eqn.params[k], b.eqn.params[k]) for k in keys):
                     return False
+                if a.eqn.has_custom_derivative:
+                    self.witnesses[a.eqn] = b.eqn.original
                 pending += zip(ours, theirs, strict=True)
         return True
 

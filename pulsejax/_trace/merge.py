@@ -141,8 +141,11 @@ class _Merger:
         shapes = [self.shape(result, template) for result in results]
         params = {key: self.param([row and (row[key],) for row in rows], template)[0] for key in template.params}
         traced = [v.eqn for v in _present(seen) if v.eqn and v.eqn.name == template.name]
-        originals = template.originals | {n: o for e in traced if "custom" in e.name for n, o in e.originals.items()}
+        originals = dict(template.originals)
+        for other in traced if template.has_custom_derivative else ():
+            originals |= other.originals
         eqn = Eqn(template.primitive, params, [self.vars[o] for o in operands], template.source, originals)
+        eqn.fitted = tuple(originals)
         eqn.outputs = [Var(shape, v.dtype, eqn, v.slot) for shape, v in zip(shapes, template.outputs, strict=True)]
         eqn.varies = any(map(_var_varies, eqn.inputs + eqn.outputs)) or param_varies(tuple(params.values()))
         self.vars.update(zip(results, eqn.outputs, strict=True))

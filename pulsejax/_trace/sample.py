@@ -141,7 +141,7 @@ class Sampler:
 
     def _agrees(self, graph: Graph, length: int) -> bool:
         traced = self._at(length)
-        return isinstance(traced, Graph) and matches(graph, traced, length)
+        return isinstance(traced, Graph) and matches(graph, traced, length) is not None
 
     def _regime(self, scale: int) -> tuple[Graph, Domain]:
         top = self._anchor(scale)
@@ -162,7 +162,17 @@ class Sampler:
         domain = dataclasses.replace(domain, shortest=shortest)
         if domain.shortest > (self._max_length or INF):
             raise PulsifyError(f"the function does not run at any length up to max_length={self._max_length}.")
-        return graph, dataclasses.replace(domain, longest=self._longest(graph, domain, top, longest))
+        domain = dataclasses.replace(domain, longest=self._longest(graph, domain, top, longest))
+        self._record_ends(graph, domain)
+        return graph, domain
+
+    def _record_ends(self, graph: Graph, domain: Domain) -> None:
+        """Keep the custom derivatives of the shortest and the longest trace that the graph stands for."""
+        if any(eqn.has_custom_derivative for eqn in graph.walk()):
+            lengths = [n for n in self._traces if domain.shortest <= n <= domain.longest and self._runs(n)]
+            for length in (min(lengths), max(lengths)) if lengths else ():
+                if match := matches(graph, self._graph(length), length):
+                    match.record(lasting=True)
 
     def _anchor(self, scale: int) -> int:
         """A length near `scale` at which the function runs."""
