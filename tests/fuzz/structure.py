@@ -1,16 +1,8 @@
-"""Random programs that mix every rule family, and a check of each against its offline result.
+"""Layers that move, window, scan or attend along time: one family for each kind of rule."""
 
-For a long run, `python tests/programs.py START STOP` checks the programs of those seeds. Ranges can run side by side.
-There every program goes through `Stream`, and every fourth through `step`, `end` and `pulsed(x)` too.
-"""
-
-import argparse
-import collections
 import dataclasses
 import math
-import os
-import random
-import sys
+import types
 from collections.abc import Callable
 from fractions import Fraction
 
@@ -20,74 +12,36 @@ import numpy as np
 from jax import lax
 
 import pulsejax
-from pulsejax import PulsifyError, Reason
-from pulsejax.testing import assert_streams
 
 WIDTH = 2  # every layer takes and gives [time, WIDTH]
-MAX_LENGTH = 96
 THRESHOLD = 0.137  # far from the zeros that padding makes, so that rounding flips no comparison
 STREAMABLE, UNSTREAMABLE, SUMMARIES = [], [], []
 
 
 @dataclasses.dataclass
-class Family:
-    """`rate` gives output frames per input frame, and `block` the input frames that a pulse must be a multiple of."""
+class Layer:
+    """A call's source, in which `{}` is the input.
 
+    `rate` gives output frames per input frame, and `block` the input frames that a pulse must be a multiple of.
+    """
+
+    source: str
+    rate: Fraction = Fraction(1)
+    block: int = 1
+
+
+@dataclasses.dataclass
+class Family:
     fn: Callable
     choices: dict
     rate: Callable
     block: Callable
 
     def draw(self, rng):
-        return Layer(self, {name: rng.choice(options) for name, options in self.choices.items()})
-
-
-@dataclasses.dataclass
-class Layer:
-    family: Family
-    settings: dict
-
-    def __post_init__(self):
-        self.rate = Fraction(self.family.rate(argparse.Namespace(**self.settings)))
-        self.block = math.lcm(self.family.block(argparse.Namespace(**self.settings)), self.rate.denominator)
-
-    def __call__(self, x):
-        return self.family.fn(x, **self.settings)
-
-    def __repr__(self):
-        return f"x = {self.family.fn.__name__}(x{''.join(f', {k}={v!r}' for k, v in self.settings.items())})"
-
-
-class Chain:
-    def __init__(self, layers):
-        self.layers, self.rate, self.block = layers, Fraction(1), 1
-        for layer in layers:
-            self.block = math.lcm(self.block, (self.rate / layer.block).denominator)
-            self.rate *= layer.rate
-
-    def __call__(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    def __repr__(self):
-        return "\n".join(map(repr, self.layers))
-
-
-class Fork:
-    """Two branches of one rate, cut to the shorter and joined."""
-
-    def __init__(self, left, right):
-        self.left, self.right = left, right
-        self.rate, self.block = left.rate, math.lcm(left.block, right.block)
-
-    def __call__(self, x):
-        a, b = self.left(x), self.right(x)
-        n = min(len(a), len(b))
-        return a[:n] * 0.7 - b[:n, ::-1] * 0.6
-
-    def __repr__(self):
-        return f"fork:\n{self.left}\nand:\n{self.right}".replace("\n", "\n    ")
+        settings = {name: rng.choice(options) for name, options in self.choices.items()}
+        named = types.SimpleNamespace(**settings)
+        rate, keywords = Fraction(self.rate(named)), "".join(f", {k}={v!r}" for k, v in settings.items())
+        return Layer(f"{self.fn.__name__}({{}}{keywords})", rate, math.lcm(self.block(named), rate.denominator))
 
 
 def family(among=STREAMABLE, rate=lambda s: 1, block=lambda s: 1, **choices):
@@ -96,6 +50,11 @@ def family(among=STREAMABLE, rate=lambda s: 1, block=lambda s: 1, **choices):
         return fn
 
     return register
+
+
+def join(a, b):
+    n = min(len(a), len(b))
+    return a[:n] * 0.7 - b[:n, ::-1] * 0.6
 
 
 def weight(*shape):
@@ -128,7 +87,7 @@ def per_frame(x, kind):
     groups=[1, WIDTH],
 )
 def convolution(x, kernel, stride, dilation, up, before, after, groups):
-    taps, layout = weight(kernel, WIDTH // groups, WIDTH), ("NWC", "WIO", "NWC")
+    taps, layout = weight(kernel, WIDTH // groups, WIDTH).astype(x.dtype), ("NWC", "WIO", "NWC")
     y = lax.conv_general_dilated(x[None], taps, (stride,), [(before, after)], (up,), (dilation,), layout, groups)
     return y[0] + 0.25
 
@@ -136,7 +95,7 @@ def convolution(x, kernel, stride, dilation, up, before, after, groups):
 @family(kernel=range(2, 5), padding=["SAME", "VALID"])
 def convolution_2d(x, kernel, padding):
     image = jnp.pad(x, ((0, 0), (0, padding == "VALID")))
-    return lax.conv(image[None, None], weight(1, 1, kernel, 2), (1, 1), padding)[0, 0] - 0.2
+    return lax.conv(image[None, None], weight(1, 1, kernel, 2).astype(x.dtype), (1, 1), padding)[0, 0] - 0.2
 
 
 @family(
@@ -322,7 +281,6 @@ def skewed_attention(x, mask, back, ahead, chunk, spelling):
     return _attend(x, jnp.tril(visible) if spelling == "square" else visible, bias=bias)
 
 
-@family(among=[])
 def causal_attention(x):
     return _attend(x, jnp.tri(len(x), dtype=bool))
 
@@ -367,120 +325,3 @@ _SUMMARIES = {
 @family(among=SUMMARIES, kind=list(_SUMMARIES), with_frames=[False, True])
 def summary(x, kind, with_frames):
     return (_SUMMARIES[kind](x), x) if with_frames else _SUMMARIES[kind](x)
-
-
-@dataclasses.dataclass
-class Program:
-    chain: Chain
-    pulse: int
-    lengths: list[int]
-    max_length: int | None
-    streamable: bool
-
-    def __repr__(self):
-        return f"pulse={self.pulse}, lengths={self.lengths}, max_length={self.max_length}\n{self.chain}"
-
-
-def _draw_chain(rng, size, depth=0):
-    layers = []
-    while len(layers) < size:
-        layer = _draw_fork(rng, depth) if depth < 2 and rng.random() > 0.87 else rng.choice(STREAMABLE).draw(rng)
-        longer = Chain([*layers, layer])
-        if longer.block <= 12 and longer.rate <= 6:
-            layers.append(layer)
-        else:
-            size -= 1
-    return Chain(layers)
-
-
-def _draw_fork(rng, depth):
-    left, right = (_draw_chain(rng, rng.randint(least, 2), depth + 1) for least in (1, 0))
-    ratio = left.rate / right.rate
-    families = {family.fn: family for family in STREAMABLE}
-    up = Layer(families[upsample], {"times": ratio.numerator, "kind": "repeat"})
-    down = Layer(families[sliced], {"start": 0, "stop": None, "step": ratio.denominator})
-    return Fork(left, Chain(right.layers + [layer for layer in (up, down) if layer.rate != 1]))
-
-
-def draw_program(rng: random.Random) -> Program:
-    layers = _draw_chain(rng, rng.randint(2, 5)).layers
-    kind = rng.choice(["frames"] * 6 + ["summary", "summary", "cached", "unstreamable"])
-    if kind == "summary":
-        layers.append(SUMMARIES[0].draw(rng))
-    elif kind != "frames":
-        cached = Family(causal_attention, {}, lambda s: 1, lambda s: 1)
-        layers.insert(rng.randint(0, len(layers)), (cached if kind == "cached" else UNSTREAMABLE[0]).draw(rng))
-    chain = Chain(layers)
-    pulse = rng.randint(1, 9) if rng.random() > 0.9 else chain.block * rng.randint(1, max(2, 8 // chain.block))
-    lengths = [rng.randint(1, 4), rng.randint(5, 20), rng.randint(40, MAX_LENGTH)]
-    return Program(chain, pulse, lengths, MAX_LENGTH if kind == "cached" else None, kind != "unstreamable")
-
-
-def _runs(fn, length):
-    try:
-        jax.eval_shape(fn, jax.ShapeDtypeStruct((length, WIDTH), jnp.float32))
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):
-        return False
-    return True
-
-
-def _compare_pushes(model, fn, x, lengths):
-    """The part of `assert_streams` that needs the fewest compilations: `Stream` against offline."""
-    expected = jax.jit(lambda x: [fn(x[:n]) for n in lengths])(x)
-    for n, wanted in zip(lengths, expected):
-        stream = model.stream()
-        pieces = [*map(stream.push, np.split(x[:n], [1, 7, 8, 30])), stream.close()]
-        for k, offline in enumerate(jax.tree.leaves(wanted)):
-            parts = [y for piece in pieces if (y := piece[k] if isinstance(wanted, tuple) else piece) is not None]
-            joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
-            np.testing.assert_allclose(joined, np.asarray(offline), 2e-4, 2e-4, err_msg=f"length {n}", strict=True)
-
-
-def check(program: Program, thorough: bool = True) -> str:
-    """What became of the program. Raises if it streams wrongly, or is refused when it should not be."""
-    fn, options = program.chain, {"pulse": program.pulse, "max_length": program.max_length}
-    x = np.random.default_rng(program.lengths).normal(size=(MAX_LENGTH, WIDTH)).astype(np.float32)
-    lengths = [n for n in program.lengths if _runs(fn, n)] or [MAX_LENGTH]
-    try:
-        if not program.streamable:
-            # A later layer may discard all that needs the whole sequence. Then it must be right at many lengths.
-            pulsejax.pulsify(fn, **options).bind(x)
-            lengths, thorough = [n for n in (*lengths, 23, 24, 61, MAX_LENGTH) if _runs(fn, n)], True
-        if thorough:
-            assert_streams(fn, x, lengths=lengths, **options)
-        else:
-            _compare_pushes(pulsejax.pulsify(fn, **options).bind(x), fn, x, lengths)
-    except PulsifyError as refusal:
-        if refusal.reason is Reason.PULSE and program.pulse % fn.block:
-            return "bad pulse"
-        if program.streamable:
-            raise
-        return "refused"
-    return "streamed"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("start", type=int)
-    parser.add_argument("stop", type=int)
-    args = parser.parse_args()
-    # The programs are tiny, so compiling them costs far more than running them.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    counts = collections.Counter()
-    for seed in range(args.start, args.stop):
-        program = draw_program(random.Random(seed))
-        try:
-            counts[check(program, thorough=seed % 4 == 0)] += 1
-        except Exception as error:
-            kinds = {AssertionError: "WRONG", PulsifyError: "NEEDLESSLY REFUSED"}
-            counts[kind := kinds.get(type(error), "CRASHED")] += 1
-            print(f"seed {seed} {kind}: {program}\n{type(error).__name__}: {error}\n", flush=True)
-        if seed % 25 == 24:
-            print(f"up to seed {seed}: {dict(counts)}", flush=True)
-            jax.clear_caches()
-    print(dict(counts))
-    return any(kind.isupper() for kind in counts)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,90 @@
+"""Check the random programs of seeds START to STOP against their offline results.
+
+A wrong result, a hang, an abort or an exception other than PulsifyError is a failure, and makes the exit code 1.
+A refusal that the program does not predict is counted as needless. To see one seed again, run SEED alone.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import os
+import queue
+import sys
+
+from .verdicts import FAILURES, Verdict
+from .worker import Worker
+
+# The programs are tiny, so compiling them costs far more than running them.
+_QUICK_XLA = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_gpu_autotune_level=0",
+]
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("start", type=int)
+    parser.add_argument("stop", type=int, nargs="?")
+    parser.add_argument("--jobs", type=int, default=1, help="processes side by side")
+    parser.add_argument("--kinds", nargs="+", help="check only these kinds of program, such as summaries")
+    parser.add_argument("--path", help="a folder that holds the pulsejax to test")
+    parser.add_argument("--patience", type=float, default=90, help="seconds until a program counts as hung")
+    parser.add_argument("--optimised", action="store_true", help="compile as for real use, which is slower")
+    parser.add_argument("--verbose", action="store_true", help="print every program")
+    return parser.parse_args()
+
+
+def _check_all(args):
+    idle = queue.SimpleQueue()
+    for _ in range(args.jobs):
+        idle.put(Worker(args.patience, args.kinds, stream_options={}))
+
+    def check(seed):
+        worker = idle.get()
+        try:
+            return worker.check(seed)
+        finally:
+            idle.put(worker)
+
+    with concurrent.futures.ThreadPoolExecutor(args.jobs) as threads:
+        yield from filter(None, threads.map(check, range(args.start, args.stop or args.start + 1)))
+    while not idle.empty():
+        idle.get().stop()
+
+
+def _summary(results):
+    def tally(names):
+        return ", ".join(f"{count} {name}" for name, count in collections.Counter(names).most_common()) or "none"
+
+    seconds = sum(r.cpu_seconds for r in results) / max(len(results), 1)
+    return (
+        f"{len(results)} programs, {seconds:.2f} s of CPU each: {tally(r.verdict.value for r in results)}\n"
+        f"  failures: {tally(r.kind for r in results if r.verdict in FAILURES)}\n"
+        f"  needless refusals: {tally(r.kind for r in results if r.verdict is Verdict.NEEDLESSLY_REFUSED)}"
+    )
+
+
+def main():
+    args = _arguments()
+    if args.path:
+        sys.path.insert(0, os.path.abspath(args.path))
+    if not args.optimised:
+        os.environ["XLA_FLAGS"] = " ".join([*_QUICK_XLA, os.environ.get("XLA_FLAGS", "")])
+    # On a GPU, workers share the memory, and float32 products must not be rounded further.
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    results = []
+    for r in _check_all(args):
+        results.append(r)
+        if args.verbose or r.verdict not in (Verdict.EXACT, Verdict.REFUSED):
+            print(f"seed {r.seed} {r.verdict.value} ({r.kind}, {r.cpu_seconds:.1f} s): {r.detail}", flush=True)
+            print(r.source, flush=True)
+        if len(results) % 250 == 0:
+            print(f"up to seed {r.seed}: {_summary(results)}", flush=True)
+    print(_summary(results))
+    return 1 if any(r.verdict in FAILURES for r in results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

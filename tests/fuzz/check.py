@@ -1,0 +1,135 @@
+"""The verdict on one program."""
+
+import traceback
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax import PulsifyError, Reason, pulsify
+
+from .interfaces import pushed, stepped
+from .rounding import difference
+from .verdicts import Verdict
+
+_JUMP_FRAME, _SETTLED_FRAME = 20, 36  # where a late clock jumps, and where nothing remembers the jump
+
+
+def _arrays(tree):
+    return [np.asarray(y) for y in jax.tree.leaves(tree)]
+
+
+def _loss(outputs):
+    floats = [y for y in jax.tree.leaves(outputs) if jnp.issubdtype(y.dtype, jnp.floating)]
+    return sum(((y * np.cos(np.arange(y.size)).reshape(y.shape)).sum() for y in floats), 0.0)
+
+
+class Trial:
+    """Building one runs the program offline. `verdict` streams it."""
+
+    def __init__(self, program, offline, stream_options=None):
+        self.program, self.offline, self.stream_options = program, offline, stream_options or {}
+        self.is_gradient = program.interface.startswith("grad")
+        self.reference = jax.grad(lambda *args: _loss(offline(*args)), (0, 1)) if self.is_gradient else offline
+        with program.configured():
+            self.inputs = [program.arguments(n) for n in program.lengths]
+            self.compiled = jax.jit(lambda inputs: [self.reference(*args) for args in inputs])
+            self.expected = [_arrays(ys) for ys in self.compiled(self.inputs)]
+
+    def verdict(self):
+        """A `Verdict`, and its details."""
+        program, self.model = self.program, None
+        try:
+            with program.configured():
+                in_axes = (None, 0) if program.d is None else (None, 0, 0)
+                self.pulsed = pulsify(program.function(), program.pulse, in_axes=in_axes, max_length=program.max_length)
+                w, *xs = self.inputs[-1]
+                self.model = self.pulsed.bind(w, *(x[:24] for x in xs))
+                wrong = self._difference()
+        except PulsifyError as refusal:
+            verdict = Verdict.REFUSED if self._predicts(refusal) else Verdict.NEEDLESSLY_REFUSED
+            return verdict, f"{refusal.reason.name}: {refusal.problem}"
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return Verdict.EXCEPTION, f"{type(error).__name__} at {place.filename}:{place.lineno}: {str(error)[:300]}"
+        return (Verdict.WRONG, wrong) if wrong else (Verdict.EXACT, "")
+
+    def _predicts(self, refusal):
+        program = self.program
+        if self.model is None or refusal.reason is Reason.GRADIENT:
+            return refusal.reason in program.refusals
+        is_limited = self.model.max_length is not None and self.model.max_length < program.lengths[-1]
+        return program.may_stop or (program.may_limit and is_limited)
+
+    def _difference(self):
+        if self.program.interface == "late clock":
+            return self._late_difference()
+        for args, expected in reversed(list(zip(self.inputs, self.expected))):
+            found = _arrays(self._run(*args))
+            if self.is_gradient:  # where offline has no derivative there is nothing to match
+                found = [np.where(np.isfinite(wanted), y, wanted) for y, wanted in zip(found, expected)]
+            if wrong := difference(found, expected, self.reference, args):
+                return f"at length {len(args[1])}, {wrong}"
+        return self._missed_dependence() if self.program.checks_dependence and not self.is_gradient else None
+
+    def _run(self, w, *xs):
+        interface, pulse = self.program.interface, self.program.pulse
+        # `end` leaves inputs below min_length to the caller.
+        can_step = len(xs[0]) >= self.model.min_length
+        if interface == "stream":
+            return pushed(self.model, xs, **self.stream_options)
+        if interface == "steps" and can_step:
+            return self._checked(*jax.jit(lambda model, xs: stepped(model, pulse, xs))(self.model, xs))
+        if interface == "grad of steps" and can_step:
+
+            def loss(w, *xs):
+                state, outputs = stepped(self.pulsed.bind(w, *xs), pulse, xs)
+                return _loss(outputs), state
+
+            gradients, state = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(w, *xs)
+            return self._checked(state, gradients)
+        if not self.is_gradient:
+            return self.pulsed(w, *xs)
+        try:
+            return _arrays(jax.jit(jax.grad(lambda *args: _loss(self.pulsed(*args)), (0, 1)))(w, *xs))
+        except RuntimeError:
+            self.pulsed(w, *xs)  # under jit a refusal of the data comes as XLA's error; this raises it as itself
+            raise
+
+    def _checked(self, state, results):
+        self.model.check(state)
+        return results
+
+    def _late_difference(self):
+        """A stream whose clock jumps must go on like an input whose positions were that much later all along."""
+        program, (w, *xs) = self.program, self.inputs[-1]
+        room = program.clock if self.model.max_length is None else self.model.max_length - len(xs[0])
+        pulses = max(min(program.clock, room), 0) // program.pulse
+        later = program.function(pulses * program.pulse)
+
+        def reference(*args):
+            return [y[_SETTLED_FRAME:] for y in jax.tree.leaves(later(*args))]
+
+        if pulses * program.pulse == program.clock:
+            expected = [y[_SETTLED_FRAME:] for y in self.expected[-1]]
+        else:
+            expected = _arrays(jax.jit(reference)(w, *xs))
+        jump = _JUMP_FRAME // program.pulse, pulses
+        found = self._checked(*jax.jit(lambda model, xs: stepped(model, program.pulse, xs, jump))(self.model, xs))
+        wrong = difference([y[_SETTLED_FRAME:] for y in _arrays(found)], expected, reference, (w, *xs))
+        return wrong and f"from frame {pulses * program.pulse + _SETTLED_FRAME}, {wrong}"
+
+    def _missed_dependence(self):
+        """An output frame that moves with an input frame on which the report says that it cannot depend."""
+        (w, x), (before,) = self.inputs[-1], self.expected[-1]
+        if len(x) < self.model.min_length:
+            return None
+        declared = self.model.explain().dependence(len(x))
+        for frame in range(len(x)):
+            moved = x.copy()
+            moved[frame] += (1.5, -2.5)
+            after = np.asarray(self.compiled([*self.inputs[:-1], (w, moved)])[-1])
+            changed = ~np.isclose(after, before, 1e-4, 1e-4, equal_nan=True).all(1)
+            if (missed := np.flatnonzero(changed & ~declared[:, frame])).size:
+                return f"output frame {missed[0]} depends on input frame {frame}, which dependence() leaves out"
+        return None
