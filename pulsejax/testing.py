@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax._errors import PulsifyError
+from pulsejax._errors import PulsifyError, Reason
 from pulsejax._functions import Hits
 from pulsejax._runtime.model import Model
 from pulsejax._runtime.pulsed import pulsify
@@ -22,6 +22,7 @@ def assert_streams(
     length_multiple: int = 1,
     lengths: Iterable[int] | None = None,
     tolerance: float | None = None,
+    gradients: bool = True,
 ) -> Model:
     """Compare `Stream`, `step` and `end`, and `pulsed(...)` with `fn`, and return the bound model.
 
@@ -29,12 +30,16 @@ def assert_streams(
     Pushes have ragged sizes, and the frames after the end hold NaN. Integers must be equal. Floats may differ by
     `tolerance * (1 + abs(expected))`, where the default is 2e-4 for float32.
 
+    With `gradients`, those of `pulsed(...)` in the float inputs and weights are compared too, at the longest length and
+    relative to each one's largest element. That is skipped where `fn` has no finite gradient, or pulsejax refuses it.
+
     Raises `AssertionError` naming the first output and frame that differ, or `PulsifyError` if `fn` is refused.
 
     >>> assert_streams(lambda x: x[1:] - x[:-1], jnp.arange(10.0), pulse=4).delay
     1
     """
-    pulsed = pulsify(fn, pulse, in_axes=in_axes, max_length=max_length, length_multiple=length_multiple)
+    transform = pulsify(pulse=pulse, in_axes=in_axes, max_length=max_length, length_multiple=length_multiple)
+    pulsed = transform(fn)
     model = pulsed.bind(*args)
     check = _Check(model, *model._planned.signature.split(fn, args, {}), tolerance)
     given = check.signature.length(check.data)
@@ -47,6 +52,8 @@ def assert_streams(
     longest = max(expected)
     whole_args, _, _ = check.signature.arguments(*check.weights, *check.cut(0, longest))
     check.compare("pulsed(...)", longest, check.leaves(pulsed(*whole_args)), expected[longest])
+    if gradients:
+        check.compare_gradients(transform, longest)
     return model
 
 
@@ -116,7 +123,7 @@ class _Check:
             pieces.append(self.leaves(ys))
         last = self.cut(n - rest, n - rest + self.pulse)
         for port, x in zip(self.signature.ports, last, strict=True):
-            if jnp.issubdtype(x.dtype, jnp.inexact):
+            if _is_inexact(x):
                 port.frames(x, rest, None)[...] = np.nan
         state, ys = self.end(self.model, state, self.chunks(last), rest * self.planned.unit)
         self.model.check(state)
@@ -143,10 +150,65 @@ class _Check:
                 place = f"index {first}" if axis is None else f"frame {first[axis]} (index {first})"
                 raise AssertionError(f"{what} differs first at {place}: {y[first]}, but offline gives {wanted[first]}")
 
-    def differ(self, y: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        if not jnp.issubdtype(wanted.dtype, jnp.inexact):
+    def compare_gradients(self, transform: Callable[..., Any], n: int) -> None:
+        arrays = [*self.weights, *self.cut(0, n)]
+        # A stored mask is part of the plan, so it stays concrete.
+        free = {k: x for k, x in enumerate(arrays) if _is_inexact(x) and k not in self.planned.plan.pinned}
+
+        def gradient(transform: Callable[..., Any]) -> dict[int, Any]:
+            def loss(free: dict[int, Any]) -> Any:
+                args, _, fn = self.signature.arguments(*(free.get(k, x) for k, x in enumerate(arrays)))
+                return _projected(transform(fn)(*args))
+
+            return jax.jit(jax.grad(loss))(free)
+
+        try:
+            expected = gradient(lambda fn: fn)
+        except (TypeError, ValueError, NotImplementedError):
+            return
+        try:
+            found = gradient(transform)
+        except PulsifyError as refusal:
+            if refusal.reason is Reason.GRADIENT:
+                return
+            raise
+        args, _, fn = self.signature.arguments(*(found.get(k) for k in range(len(arrays))))
+        named = {**{f"argument {k}": arg for k, arg in enumerate(args)}, "fn": fn}
+        names = {
+            id(x): name + jax.tree_util.keystr(path)
+            for name, tree in named.items()
+            for path, x in jax.tree.leaves_with_path(tree)
+        }
+        for k in free:
+            y, wanted = np.asarray(found[k]), np.asarray(expected[k])
+            is_defined = np.isfinite(wanted)
+            scale = max(1.0, float(abs(wanted[is_defined]).max(initial=0)))
+            if len(wrong := np.argwhere(self.differ(y, wanted, scale) & is_defined)):
+                first = tuple(wrong[0].tolist())
+                what = f"pulsed(...), at length {n * self.planned.unit}: the gradient in {names[id(found[k])]}"
+                raise AssertionError(
+                    f"{what} differs first at index {first}: {y[first]}, but offline gives {wanted[first]}"
+                )
+
+    def differ(self, y: np.ndarray, wanted: np.ndarray, scale: float = 1.0) -> np.ndarray:
+        if not _is_inexact(wanted):
             return y != wanted
         tolerance = self.tolerance or max(
             2e-4 if jnp.finfo(y.dtype).bits <= 32 else 1e-9, 8 * float(jnp.finfo(y.dtype).eps)
         )
-        return ~np.isclose(y.astype(complex), wanted.astype(complex), tolerance, tolerance, equal_nan=True)
+        return ~np.isclose(y.astype(complex), wanted.astype(complex), tolerance, tolerance * scale, equal_nan=True)
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _projected(outputs: Any) -> jax.Array:
+    """One number in which every float of the outputs has a weight of its own."""
+    total, rng = jnp.zeros(()), np.random.default_rng(0)
+    for y in filter(_is_inexact, map(jnp.asarray, jax.tree.leaves(outputs))):
+        direction = rng.normal(size=y.shape)
+        if jnp.iscomplexobj(y):
+            direction = direction + 1j * rng.normal(size=y.shape)
+        total += (y * np.asarray(direction).astype(y.dtype)).real.astype(total.dtype).sum()
+    return total

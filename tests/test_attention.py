@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_streams
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layers import attend, dense, normal, positions, run, state_elements, windowed
 
 import pulsejax
 from pulsejax import Flag, PulsifyError, Reason, pulsify
-from pulsejax.testing import assert_streams
 
 X = normal(29, 4)
 
@@ -31,7 +31,9 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_the_cache_holds_what_the_mask_needs(name):
     mask, pulse, delay, cached = MASKS[name]
-    model = assert_streams(lambda x: attend(x, mask(*positions(x))), X, pulse=pulse, lengths=[1, 29])
+    model = assert_streams(
+        lambda x: attend(x, mask(*positions(x))), X, pulse=pulse, lengths=[1, 29], gradients=delay > 0
+    )
     assert model.delay == delay
     assert state_elements(model) == 4 * (2 * cached + delay)  # keys, values, and the queries that wait
     assert model.max_length is None
@@ -85,11 +87,18 @@ def test_random_masks_against_brute_force(drawn, reach, pulse):
     np.testing.assert_allclose(run(model.stream(), X, 5), fn(X), atol=1e-4)
 
 
-def test_state_work_and_arrays_do_not_grow_with_the_length():
-    models = [pulsify(windowed, 4).bind(jax.ShapeDtypeStruct((n, 4), "float32")) for n in (8, 100_000)]
-    flops = [jax.jit(m.step).lower(m.init(), X[:4]).compile().cost_analysis()["flops"] for m in models]
-    assert flops[0] == flops[1] < 5000
-    assert state_elements(models[0]) == state_elements(models[1]) == 40
+def step_cost(fn, max_length):
+    model = pulsify(fn, 4, max_length=max_length).bind(X)
+    return jax.jit(model.step).lower(model.init(), X[:4]).compile().cost_analysis()["flops"], state_elements(model)
+
+
+def test_state_work_and_arrays_follow_the_window_and_not_the_length():
+    (work, state), (long_work, long_state) = (step_cost(windowed, n) for n in (64, 100_000))
+    wide_work, wide_state = step_cost(lambda x: windowed(x, back=50), 100_000)
+    assert (state, long_state, wide_state) == (2 * 5 * 4, 2 * 5 * 4, 2 * 50 * 4)
+    products = 2 * (3 * 4 * 4 * 4 + 2 * 4 * 9 * 4)  # three projections, then 4 queries by 9 keys, twice
+    assert products < work < 5 * products
+    assert long_work < 1.1 * work < wide_work / 2
     program = jax.jit(pulsify(windowed, 4)).lower(jax.ShapeDtypeStruct((5003, 4), "float32"))
     assert program.compile().memory_analysis().temp_size_in_bytes < 5003 * 5003 * 4 / 100
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import synthetic
-
-from pulsejax.testing import assert_streams
+from checks import assert_streams
 
 offline = jax.jit(denoise.denoise_channels, static_argnames="rate")
 

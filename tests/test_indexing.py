@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_streams
 from layers import conv, dense, normal, rnn, state_elements
 
 import pulsejax
 from pulsejax import PulsifyError, pulsify
-from pulsejax.testing import assert_streams
 
 X = normal(27, 3)
 LAGS = np.random.default_rng(0).integers(-3, 9, 27)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_streams
 from jax import lax
 from jax.lax import associative_scan
 from layers import attend, conv, normal, run, windowed
 
 from pulsejax import Flag, PulsifyError, pulsify
-from pulsejax.testing import assert_streams
 
 X = normal(26, 4)
 

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_streams
 from jax import lax
 from layers import conv, dense, normal, rnn, state_elements
 
 from pulsejax import pulsify
-from pulsejax.testing import assert_streams
 
 X = normal(23, 4)
 

@@ -12,8 +12,7 @@ import pytest
 import synthetic
 from checkpoint import CheckpointError
 from checkpoints import attention_shapes, random_weights, run_within_memory_bound, save
-
-from pulsejax.testing import assert_streams
+from checks import assert_streams
 
 TINY = {
     "model_type": "mimi",

@@ -7,9 +7,8 @@ import nemotron
 import numpy as np
 import pytest
 import synthetic
+from checks import assert_streams
 from safetensors.numpy import save_file
-
-from pulsejax.testing import assert_streams
 
 TINY = nemotron.Config(
     num_mel_bins=12,

@@ -1,6 +1,7 @@
 """Each refusal has a reason, names the user's line and gives a way forward."""
 
 import copy
+import re
 
 import equinox as eqx
 import jax
@@ -10,7 +11,7 @@ import pytest
 from jax import lax
 from layers import normal
 
-from pulsejax import PulsifyError, Reason, pulsify
+from pulsejax import PulsifyError, Reason, diag_gather, nonzero, pulsify
 
 X = normal(24, 4)
 
@@ -53,8 +54,55 @@ CASES = {
 }
 
 
+def masked_first(x):
+    return jax.nn.softmax(jnp.where(near(x), x @ x.T, -1e4)) @ x
+
+
+def framed(x):
+    return x[: len(x) // 4 * 4].reshape(-1, 4, 4)
+
+
+def counts(x):
+    return jnp.arange(1, len(x) + 1)[:, None]
+
+
+def scanned_noise(x):
+    def step(key, frame):
+        key, now = jax.random.split(key)
+        return key, frame + jax.random.normal(now, frame.shape)
+
+    return lax.scan(step, jax.random.key(0), x)[1]
+
+
+# name: (words of the advice, the function as they say to write it)
+FOLLOWED = {
+    "utterance mean": ("running statistic", lambda x: x - jnp.cumsum(x, 0) / counts(x)),
+    "unmasked attention": ("mask attention before its softmax", masked_first),
+    "mask after softmax": ("mask attention before its softmax", masked_first),
+    "weak fill": ("-1e4 or lower", masked_first),
+    "reverse scan": ("backwards within fixed chunks", lambda x: lax.cumsum(framed(x), 1, reverse=True)),
+    "fft": ("into frames", lambda x: jnp.fft.fft(framed(x), axis=1)),
+    "sort": ("sort within each", lambda x: jnp.sort(framed(x), 1)),
+    "length": ("jnp.arange(1, T + 1)", lambda x: x / counts(x)),
+    "root of the length": ("jnp.arange(1, T + 1)", lambda x: x / counts(x) ** 0.5),
+    "roll": ("pad with zeros", lambda x: jnp.pad(x, ((1, 0), (0, 0)))[:-1]),
+    "unbounded index": ("constant", lambda x: x[jnp.clip(x[:, 0].astype(int), 0, 3)]),
+    "channels before time": ("off the time axis", lambda x: x.ravel()),
+    "first half": ("limit how far back", lambda x: x[:-3]),
+    "twice over": ("concatenations off the time axis", lambda x: jnp.concatenate([x, x], 1)),
+    "square output": ("pulsejax.diag_gather", lambda x: diag_gather(x @ x.T, -2, 3)),
+    "noise": ("split a key inside a lax.scan", scanned_noise),
+    "callback": ("Write it in JAX", jnp.sin),
+    "printing": ("Return the value", lambda x: x),
+    "branch on data": ("jnp.where", lambda x: jnp.where(x[0, 0] > 0, x, -x)),
+    "boolean index": ("pulsejax.nonzero(mask)", lambda x: nonzero(x[:, 0] > 0)),
+    "python loop": ("lax.scan", lambda x: lax.scan(lambda _, frame: (None, frame * 2), None, x)[1]),
+    "wrong width": ("must run under jax.jit", lambda x: x @ jnp.ones((4, 2))),
+}
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_refused_at_bind(name):
+def test_refused_at_bind_with_advice_that_works(name):
     fn, reason, text = CASES[name]
     with pytest.raises(PulsifyError) as caught:
         pulsify(fn, 4).bind(X)
@@ -62,8 +110,14 @@ def test_refused_at_bind(name):
     assert error.reason is reason
     assert any(line.file == __file__ and text in line.text for line in error.lines)
     assert all(part in str(error) for part in (reason.value, "test_refusals.py:", error.advice))
-    assert len(error.advice) > 20
     assert str(copy.copy(error)) == str(error)
+    if reason is Reason.PULSE:
+        pulses = [int(size) for size in re.findall(r"pulse=(\d+)", error.advice)]
+        assert [pulsify(fn, pulse).bind(X).out_pulse for pulse in pulses] == [1, 2]
+    else:
+        words, mended = FOLLOWED[name]
+        assert words in " ".join(error.advice.split())
+        assert pulsify(mended, 4).bind(X).out_axes == 0
 
 
 def test_a_bad_pulse_names_the_sizes_that_work():

@@ -8,10 +8,10 @@ import pytest
 import smollm
 from checkpoint import CheckpointError
 from checkpoints import attention_shapes, random_weights, run_within_memory_bound, save
+from checks import assert_streams
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pulsejax import PulsifyError
-from pulsejax.testing import assert_streams
 
 TINY = {
     "model_type": "llama",

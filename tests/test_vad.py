@@ -8,9 +8,8 @@ import silero
 import soundfile
 import synthetic
 import vad
+from checks import assert_streams
 from safetensors.numpy import save_file
-
-from pulsejax.testing import assert_streams
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ A refusal that the program does not predict is counted as needless. To see one s
 import argparse
 import collections
 import concurrent.futures
+import importlib.metadata
 import os
 import queue
 import sys
@@ -21,6 +22,8 @@ _QUICK_XLA = [
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_gpu_autotune_level=0",
 ]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
+    _QUICK_XLA.append("--xla_cpu_use_fusion_emitters=false")
 
 
 def _arguments():

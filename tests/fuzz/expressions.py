@@ -105,7 +105,7 @@ def _use(rng, draw):
         "gather": lambda: f"x[jnp.clip(i - {_offset(rng, draw)}, 0, len(x) - 1)], {draw.value(dtype, 2)}",
         "scatter": lambda: f"jnp.zeros((len(x) + 5, 2), x.dtype).at[i + 2 + {_offset(rng, draw)}].max(x)",
         "table": lambda: (
-            f"jnp.asarray({rng.choice(['np.eye(5)', 'np.tri(5)', 'np.arange(5) * 100', 'weight(5)'])}.astype({dtype}))"
+            f"jnp.asarray({rng.choice(['np.eye(5)', 'np.tri(5)', 'np.arange(0, 500, 100)', 'weight(5)'])}.astype({dtype}))"
             f"[{draw.value(rng.choice(draw.integers), depth)} {rng.choice(['% 5', '% 2', ''])}]"
         ),
         "band": lambda: (

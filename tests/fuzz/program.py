@@ -60,7 +60,7 @@ class Program:
 
     def arguments(self, length):
         rng = np.random.default_rng([self.seed, length])
-        w = (self.weight_scale * rng.uniform(-0.8, 0.8, (2, 2))).astype(np.float32)
+        w = (self.weight_scale * np.random.default_rng(self.seed).uniform(-0.8, 0.8, (2, 2))).astype(np.float32)
         valid = rng.choice([rng.random(length) < 0.7, np.arange(length) < 0.8 * length, np.arange(length) > length / 4])
         x = self.x.sample(rng, (length, 2), valid)
         return (w, x) if self.d is None else (w, x, self.d.sample(rng, (length,), valid))

@@ -5,10 +5,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from checks import assert_streams
 from wild.parts import attend, noise, qkv, tokens, weight
 
 import pulsejax
-from pulsejax.testing import assert_streams
 
 
 def test_numpy_band_mask():

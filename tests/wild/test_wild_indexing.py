@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_streams
 from jax import lax
 from wild.parts import noise, tokens, weight
 
 import pulsejax
-from pulsejax.testing import assert_streams
 
 
 def test_flanger_with_a_fractional_delay_line():

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import jax.scipy.signal as jss
 import numpy as np
 import pytest
+from checks import assert_streams
 from jax import lax
 from wild.parts import noise, weight
 
 from pulsejax import PulsifyError
-from pulsejax.testing import assert_streams
 
 
 def test_frames_by_numpy_indices():

@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from checks import assert_streams
 from jax import lax
 from wild.parts import noise, tokens, weight
-
-from pulsejax.testing import assert_streams
 
 
 def test_x_vector_mean_and_deviation():
