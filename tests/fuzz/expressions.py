@@ -25,6 +25,7 @@ _FLOAT = [
     *["jnp.tanh({a})", "jnp.exp({a})", "jnp.sqrt({a})", "jnp.arctan2({a}, -1)", "({a} * {m}.astype({dtype}))"],
 ]
 _COMPLEX = ["({a} * {b})", "({a} + {k})", "jnp.sin({a})", "jnp.tanh({a})", "jnp.conj({a})", "jnp.where({m}, {a}, {k})"]
+_TABLES = ["np.eye(5)", "np.tri(5)", "np.arange(0, 500, 100)", "weight(5)"]
 _SMALL_FLOATS = [0.0, -0.0, 0.5, 1.0, -1.0, 2.0, 3.0, 0.1, 0.75, 1.5, 255 / 256, 257 / 256, 100.0]
 _LARGE_FLOATS = [-1e4, 16000.0, 1e6, 1e7, 2.0**24, 1e9, -(2.0**31), 1e-3, 1e30, np.inf, -np.inf]
 
@@ -105,7 +106,7 @@ def _use(rng, draw):
         "gather": lambda: f"x[jnp.clip(i - {_offset(rng, draw)}, 0, len(x) - 1)], {draw.value(dtype, 2)}",
         "scatter": lambda: f"jnp.zeros((len(x) + 5, 2), x.dtype).at[i + 2 + {_offset(rng, draw)}].max(x)",
         "table": lambda: (
-            f"jnp.asarray({rng.choice(['np.eye(5)', 'np.tri(5)', 'np.arange(0, 500, 100)', 'weight(5)'])}.astype({dtype}))"
+            f"jnp.asarray({rng.choice(_TABLES)}.astype({dtype}))"
             f"[{draw.value(rng.choice(draw.integers), depth)} {rng.choice(['% 5', '% 2', ''])}]"
         ),
         "band": lambda: (
