@@ -9,19 +9,44 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jaxlib import xla_client
+
+from pulsejax._errors import PulsifyError
+
+_TESTED = "0.10.2 to 0.12.2"
 
 # Part of jit's cache key, so that traces made with substitutes never mix with the host program's.
 _substituting = jax.make_user_context(False)
 _install_lock = threading.Lock()
 _installed: list[Callable[[], None]] = []
-_users = 0
+_users: set[object] = set()
+
+
+class UnsupportedJax(PulsifyError):
+    """The installed JAX lacks something that pulsejax needs. That is no fault of the user's function."""
+
+
+@contextlib.contextmanager
+def _internals() -> Iterator[None]:
+    """Around code that reads JAX's private names, and runs none of the user's."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UnsupportedJax(
+            f"pulsejax does not work with JAX {jax.__version__} ({type(error).__name__}: {error}).",
+            advice=f"It works with JAX {_TESTED}. Install one of those, or upgrade pulsejax.",
+        ) from None
 
 
 def trace(fn: Callable[..., Any], avals: Sequence[jax.ShapeDtypeStruct]) -> tuple[Any, list[Any], Any]:
     """`fn`'s jaxpr, the enclosing traces' values that it takes before `avals`, and its output tree."""
     traced: Any = jax.jit(fn).trace(*avals)
-    return traced.lojax.jaxpr, list(traced._consts), traced.out_tree
+    with _internals():
+        return getattr(traced, "lojax", traced).jaxpr, list(traced._consts), traced.out_tree
+
+
+def direct_call(compiled: jax.stages.Compiled) -> Callable[..., Any]:
+    """A program that has been called before, without the Python method around it."""
+    return getattr(compiled, "_call", None) or compiled
 
 
 def is_jaxpr(x: Any) -> bool:
@@ -35,21 +60,24 @@ def open_jaxpr(x: Any) -> tuple[Any, list[Any]]:
 def normal_params(eqn: Any) -> dict[str, Any]:
     """An equation's parameters, under the same names in every version."""
     params = dict(eqn.params)
-    if "ft_in" in params:
-        consts, carry, _ = params.pop("ft_in").unpack()
-        params.update(num_consts=len(list(consts)), num_carry=len(list(carry)))
-        del params["ft_out"]
+    if eqn.primitive.name == "scan" and "num_carry" not in params:
+        with _internals():
+            consts, carry, _ = params.pop("ft_in").unpack()
+            params.update(num_consts=len(list(consts)), num_carry=len(list(carry)))
+            del params["ft_out"]
     return params
 
 
 def bind(primitive: core.Primitive, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    result = primitive.bind(*args, **primitive.get_bind_params(params))
+    with _internals():
+        params = primitive.get_bind_params(params)
+    result = primitive.bind(*args, **params)
     return list(result) if primitive.multiple_results else [result]
 
 
 def own_frames(traceback: Any) -> Iterator[tuple[CodeType, int]]:
     """The frames inside an equation's own jaxpr, innermost first. Beyond them is whoever traced that first."""
-    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if hasattr(traceback, "raw_frames") else ():
         if code.co_name.startswith("trace_to_jaxpr"):
             return
         yield code, offset
@@ -57,7 +85,8 @@ def own_frames(traceback: Any) -> Iterator[tuple[CodeType, int]]:
 
 def is_jax_function(jaxpr: Any) -> bool:
     """Whether JAX's own library defines the function that `jaxpr` came from."""
-    return f" at {jax.__path__[0]}" in (open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
+    with _internals():
+        return f" at {jax.__path__[0]}" in (open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
 
 
 def _install(owner: Any, name: str, substitute: Callable[..., Any]) -> None:
@@ -71,25 +100,26 @@ def _install(owner: Any, name: str, substitute: Callable[..., Any]) -> None:
         return (substitute if _substituting.value else original)(*args, **kwargs)
 
     restore = vars(owner)[name] if isinstance(owner, type) else original
-    setattr(owner, name, dispatch)
     _installed.append(lambda: setattr(owner, name, restore))
+    setattr(owner, name, dispatch)
 
 
 @contextlib.contextmanager
 def substituted(substitutes: Sequence[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
     """Replace functions for this thread only, and only while tracing."""
-    global _users
-    with _install_lock:
-        for substitute in substitutes if _users == 0 else ():
-            _install(*substitute)
-        _users += 1
+    user = object()
     try:
+        with _install_lock, _internals():
+            is_first = not _users
+            _users.add(user)
+            for substitute in substitutes if is_first else ():
+                _install(*substitute)
         with _substituting(True):
             yield
     finally:
         with _install_lock:
-            _users -= 1
-            while _users == 0 and _installed:
+            _users.discard(user)
+            while not _users and _installed:
                 _installed.pop()()
 
 
@@ -105,7 +135,12 @@ def inline_cpu_device() -> jax.Device:
     JAX hands each call to a worker thread, which costs a small step a quarter of its time. Its switch for that is
     global, and belongs to the host program.
     """
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    try:
+        from jaxlib import xla_client
+
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    except (ImportError, AttributeError, TypeError):  # only speed is lost
+        return jax.local_devices(backend="cpu")[0]
     return client.local_devices()[0]
 
 

@@ -83,10 +83,10 @@ def test_another_process_resumes_bit_for_bit_and_a_restart_compiles_nothing(mode
     ("fn", "pulse", "cause"),
     [
         (attentive, 8, "another pulse"),
-        (convolutional, 4, "other delays or buffers"),
+        (convolutional, 4, "other outputs or delays"),
         (lambda x: x + layers.windowed(conv(x, seed=9), 5, 1), 4, "other weights"),
-        (lambda x: jnp.tanh(attentive(x)), 4, "other operations"),
-        (lambda x: 2 * attentive(x), 4, "another program"),
+        (lambda x: jnp.tanh(attentive(x)), 4, "other results"),
+        (lambda x: 1.01 * attentive(x), 4, "other results"),
     ],
 )
 def test_state_of_another_model_is_refused(saved, fn, pulse, cause):
@@ -98,14 +98,14 @@ def test_a_file_that_is_not_whole_state_is_refused_with_its_cause(model, saved):
     data, arrays = saved.read_bytes(), dict(np.load(saved))
     flipped = bytearray(data)
     flipped[data.index(arrays["buffer_1"].tobytes()) + 20] ^= 1
-    newer = np.array(json.dumps(json.loads(arrays["about"].item()) | {"version": 2}))
+    newer = np.array(json.dumps(json.loads(arrays["about"].item()) | {"version": 3}))
     writers = [
         (lambda file: file.write(data[:-30]), "truncated"),
         (lambda file: file.write(b""), "truncated"),
         (lambda file: file.write(flipped), "damaged"),
         (lambda file: file.write(b"RIFF and so on"), "not a saved stream"),
         (lambda file: np.savez(file, weights=X), "not a saved stream"),
-        (lambda file: np.savez(file, **arrays | {"about": newer}), "format version 2"),
+        (lambda file: np.savez(file, **arrays | {"about": newer}), "format version 3"),
         (lambda file: np.savez(file, **arrays | {"buffer_0": np.array([print])}), "damaged"),
         (lambda file: np.savez_compressed(file, **arrays | {"buffer_0": np.zeros(10**7)}), "larger than"),
     ]

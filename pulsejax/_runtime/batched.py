@@ -1,6 +1,8 @@
 """The device's side of a pool: one row of state for each slot, stepped in compact batches."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pulsejax import _compat
 from pulsejax._plan.ops import where
 from pulsejax._plan.recurrence import along
 from pulsejax._runtime.compiled import Compiled, put, types_of
@@ -18,20 +21,58 @@ _SMALLEST_BULK = 4
 
 
 class Batched:
-    """Slot `s` is row `s // shards` of shard `s % shards`. No shard ever talks to another."""
+    """Slot `s` is row `s // shards` of shard `s % shards`. No shard ever talks to another.
+
+    A program is given the state to overwrite, so all rows would be lost if its result were dropped. Python raises
+    KeyboardInterrupt only between its own instructions, so `_update` runs none from the call until the result is
+    stored. JAX itself runs Python in a program's first call, and around callbacks. The first call is therefore made
+    here, before any stream is open, and where that cannot be the program is given a copy.
+    """
 
     def __init__(self, compiled: Compiled, slots: int, devices: Sequence[Any]) -> None:
         self._compiled, self.shards = compiled, len(devices)
         self._rows = -(-slots // self.shards)
         self._mesh = Mesh(np.array(devices), ("shard",))
-        blank = [np.zeros((self.shards * self._rows, *x.shape), x.dtype) for x in compiled.initial]
-        self.state = jax.device_put(blank, NamedSharding(self._mesh, _ROWS), may_alias=False)
+        self._latest: collections.deque[Any] = collections.deque(
+            maxlen=1
+        )  # the last result, which begins with the state
+        self._direct: dict[Any, Callable[..., Any]] = {}
+        self.clear()
         self._passed = functools.cache(lambda stepper: put(stepper.passed, NamedSharding(self._mesh, _SHARED)))
         sizes = sorted({min(2**k, self._rows) for k in range(self._rows.bit_length() + 1)})
         self._steps = {size: self._compile_step(size) for size in sizes}
-        index, rows = self._index([], 1)[0], [x[: self.shards] for x in blank]
+        index, rows = self._index([], 1)[0], self._spread_row(compiled.initial)
         self._get = self._compile(_gather, (_ROWS, _ROWS), (self.state, index))
-        self._set = self._compile(_scatter, (_ROWS,) * 3, (self.state, index, rows), donated=0)
+        self._set = self._compile(lambda *args: (_scatter(*args),), (_ROWS,) * 3, (self.state, index, rows), donated=0)
+        self._first_call(self._set, self.state, *self._spread((index, rows)))
+        if compiled.planned.takes_any_input:
+            for size, (step, passed) in self._steps.items():
+                no_rows = self._spread((self._index([], size)[0], self._blank_chunks(size)))
+                self._first_call(step, self.state, passed, *no_rows)
+
+    @property
+    def state(self) -> list[Any]:
+        return self._latest[0][0]
+
+    @property
+    def is_lost(self) -> bool:
+        return any(x.is_deleted() for x in self.state)
+
+    def clear(self) -> None:
+        blank = [np.zeros((self.shards * self._rows, *x.shape), x.dtype) for x in self._compiled.initial]
+        self._latest.append((jax.device_put(blank, NamedSharding(self._mesh, _ROWS), may_alias=False),))
+
+    def _first_call(self, program: Any, state: Any, *args: Any) -> None:
+        self._latest.append(jax.block_until_ready(program(state, *args)))
+        if program is self._set or not self._compiled.planned.calls_back:
+            self._direct[program] = _compat.direct_call(program)
+
+    def _update(self, program: Any, *args: Any) -> Any:
+        if direct := self._direct.get(program):
+            self._latest.extend(itertools.starmap(direct, [(self.state, *args)]))
+        else:
+            self._first_call(program, jax.device_put(self.state, may_alias=False), *args)
+        return self._latest[0]
 
     def _compile(
         self, fn: Callable[..., Any], specs: Any, examples: Any, donated: Any = (), options: Any = None
@@ -48,7 +89,7 @@ class Batched:
         stepper = self._compiled.bulk if size >= _SMALLEST_BULK else self._compiled.solo
         in_place = size == self._rows  # a batch of every row needs no compacting
 
-        def step(passed: Any, state: Any, index: Any, chunks: Any) -> Any:
+        def step(state: Any, passed: Any, index: Any, chunks: Any) -> Any:
             advance, rows = functools.partial(stepper.step, 1, passed), state if in_place else _gather(state, index)
             if size == 1:
                 rows, *rest = jax.tree.map(lambda x: x[None], advance(*jax.tree.map(lambda x: x[0], (rows, *chunks))))
@@ -61,9 +102,9 @@ class Batched:
             return _scatter(state, index, rows), *rest
 
         passed, on_cpu = self._passed(stepper), self._mesh.devices[0].platform == "cpu"
-        examples = passed, self.state, self._index([], size)[0], self._blank_chunks(size)
+        examples = self.state, passed, self._index([], size)[0], self._blank_chunks(size)
         options = stepper.options(batch=size) if on_cpu else None
-        return self._compile(step, (_SHARED, _ROWS, _ROWS, _ROWS), examples, 1, options), passed
+        return self._compile(step, (_ROWS, _SHARED, _ROWS, _ROWS), examples, 0, options), passed
 
     def _blank_chunks(self, size: int) -> list[np.ndarray]:
         return [np.zeros((self.shards * size, *x.shape), x.dtype) for x in self._compiled.chunk_examples(1)]
@@ -86,7 +127,7 @@ class Batched:
             stacked[...] = column[0]  # spare rows get real input: the model need not terminate on any other
             stacked[places] = column
         step, passed = self._steps[size]
-        self.state, results, flags = step(passed, self.state, *self._spread((index, batch)))
+        _, results, flags = self._update(step, passed, *self._spread((index, batch)))
         return places, [y if y is None else np.array(y) for y in results], flags if flags is None else np.asarray(flags)
 
     def read(self, slot: int) -> list[np.ndarray]:
@@ -94,8 +135,10 @@ class Batched:
         return [np.array(np.asarray(x)[place]) for x in self._get(self.state, self._spread(index))]
 
     def write(self, slot: int, packed: Sequence[np.ndarray]) -> None:
-        rows = [np.broadcast_to(x, (self.shards, *x.shape)) for x in packed]
-        self.state = self._set(self.state, *self._spread((self._index([slot], 1)[0], rows)))
+        self._update(self._set, *self._spread((self._index([slot], 1)[0], self._spread_row(packed))))
+
+    def _spread_row(self, packed: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.broadcast_to(x, (self.shards, *x.shape)) for x in packed]
 
 
 def _gather(state: Sequence[Any], index: Any) -> list[Any]:

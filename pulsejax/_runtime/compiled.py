@@ -1,8 +1,8 @@
 """A model's compiled steps for live use. State is packed into few buffers and updated in place."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,18 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
+from pulsejax._errors import PulsifyError
 from pulsejax._lower.options import cpu_options
 from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
-from pulsejax._runtime.fingerprint import fingerprint
 from pulsejax._runtime.ledger import Ledger
 from pulsejax._runtime.packing import Packing
 from pulsejax._runtime.planned import Planned
 
 _BAKED_BYTES = 2**23  # weights up to this total become part of the program, smallest first
 _BACKLOG_WIDTH = 16
+
+Made = TypeVar("Made")
 
 
 class Stepper:
@@ -61,7 +63,14 @@ def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
 
 class Compiled:
     def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
+        if keys := [x for x in planned.plan.outputs if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)]:
+            raise PulsifyError(
+                f"an output has dtype {keys[0].dtype}, but a live stream returns NumPy arrays.",
+                lines=[keys[0].line],
+                advice="Return jax.random.key_data(key), or leave the key out.",
+            )
         self.planned, self.originals = planned, originals
+        self._made: dict[Hashable, Any] = {}
         example = jax.eval_shape(program.init, weights)
         self.packing = Packing(example, program.layouts)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), example)
@@ -72,48 +81,53 @@ class Compiled:
         self.solo = Stepper(program, weights, self.packing)
         self.passed = put(self.solo.passed, self._sharding)
         self.backlog_width = min(widest(planned.plan), _BACKLOG_WIDTH)
-        self.step = functools.cache(self._step)
 
-    @functools.cached_property
+    def once(self, name: Hashable, make: Callable[[], Made]) -> Made:
+        """What takes long to make is made by the first thread that asks, under the model's own settings."""
+        if name not in self._made:
+            with self.planned.compiling, self.planned.settings.live():
+                if name not in self._made:
+                    self._made[name] = make()
+        return self._made[name]
+
+    @property
     def bulk(self) -> Stepper:
         """The lowering for batches with many rows."""
-        program = self.solo.program
-        if not program.has_panels:
-            return self.solo
-        program = self.planned.program(program.platform, True)
-        return Stepper(program, program.prepare(self.originals), self.packing)
+
+        def make() -> Stepper:
+            program = self.planned.program(self.solo.program.platform, True)
+            return Stepper(program, program.prepare(self.originals), self.packing)
+
+        return self.once("bulk", make) if self.solo.program.has_panels else self.solo
 
     def chunk_examples(self, width: int) -> list[np.ndarray]:
         length = width * self.planned.plan.pulse
         return [np.zeros(port.sized(length), port.dtype) for port in self.planned.signature.ports]
 
     def place(self, packed: Sequence[np.ndarray]) -> list[Any]:
-        return jax.device_put([np.array(x, order="C") for x in packed], self._sharding, may_alias=False)
+        with self.planned.settings.live():
+            return jax.device_put([np.array(x, order="C") for x in packed], self._sharding, may_alias=False)
 
     def _compile(self, fn: Callable[..., Any], width: int, *examples: Any, donated: Any = ()) -> Callable[..., Any]:
         jitted = jax.jit(fn, in_shardings=self._sharding, out_shardings=self._sharding, donate_argnums=donated)
         return jitted.lower(*types_of((self.passed, self.initial, *examples))).compile(self.solo.options(width))
 
-    def _step(self, width: int) -> Callable[..., Any]:
-        return self._compile(functools.partial(self.solo.step, width), width, *self.chunk_examples(width), donated=1)
+    def step(self, width: int) -> Callable[..., Any]:
+        step = functools.partial(self.solo.step, width)
+        return self.once(width, lambda: self._compile(step, width, *self.chunk_examples(width), donated=1))
 
-    @functools.cached_property
     def end(self) -> Callable[..., Any]:
-        return self._compile(self.solo.end, 1, np.int32(0), *self.chunk_examples(1))
-
-    @functools.cached_property
-    def fingerprint(self) -> dict[str, str]:
-        return fingerprint(self.planned, self.originals)
+        return self.once("end", lambda: self._compile(self.solo.end, 1, np.int32(0), *self.chunk_examples(1)))
 
     def close(self, ledger: Ledger, packed: Sequence[Any]) -> Any:
-        """The rest of a stream's output. Nothing has changed if this raises."""
-        self.planned.raise_for(ledger.flags)
-        self.planned.check_length(ledger.stepped + ledger.waiting, ended=True)
-        if ledger.is_short:
-            return ledger.emit_offline(self.originals)
-        results, flags = self.end(self.passed, packed, np.int32(ledger.waiting), *ledger.last_pulse())
-        self.planned.raise_for(int(flags))
-        return ledger.emit_end(results)
+        """The rest of the output of a stream that may end here. It changes nothing."""
+        with self.planned.settings.live():
+            if ledger.is_short:
+                with self.planned.settings.kept():
+                    return ledger.emit_offline(self.originals)
+            results, flags = self.end()(self.passed, packed, np.int32(ledger.waiting), *ledger.last_pulse())
+            self.planned.raise_for(int(flags))
+            return ledger.emit_end(results)
 
 
 def types_of(arrays: Any) -> Any:

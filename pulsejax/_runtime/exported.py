@@ -6,31 +6,46 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsejax._errors import PulsifyError
+from pulsejax._errors import PulsifyError, Reason
 from pulsejax._runtime import archive
+from pulsejax._runtime.limits import brief
 from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.sketch import on_host
+from pulsejax._trace.run import is_key
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platform: str) -> None:
-    if platform not in _PLATFORMS:
-        raise PulsifyError(f"platform must be one of {', '.join(_PLATFORMS)}, not {platform!r}.")
+    if not isinstance(platform, str) or platform not in _PLATFORMS:
+        raise PulsifyError(f"platform must be one of {', '.join(_PLATFORMS)}, not {brief(platform)}.")
+    if planned.calls_back:
+        raise PulsifyError(
+            "this model calls back into Python, which an exported program cannot do.",
+            Reason.EFFECT,
+            advice="Remove the callback or the debug print, or serve the model with model.stream().",
+        )
     program, plan, ports = planned.program(platform), planned.plan, planned.signature.ports
-    weights = program.prepare(originals)
-    state, tree = jax.tree.flatten(jax.eval_shape(program.init, weights))
+    prepared = program.prepare(originals)
+    state, tree = jax.tree.flatten(jax.eval_shape(program.init, prepared))
+    weights = [on_host(x) for x in prepared]
     chunks = [jax.ShapeDtypeStruct(port.sized(plan.pulse), port.dtype) for port in ports]
 
+    def typed(weights: list[Any]) -> list[Any]:
+        """A file holds a random key as its bits."""
+        pairs = zip(weights, prepared, strict=True)
+        return [jax.random.wrap_key_data(x, impl=jax.random.key_impl(w)) if is_key(w.dtype) else x for x, w in pairs]
+
     def init(weights: list[Any]) -> list[Any]:
-        return jax.tree.leaves(program.init(weights))
+        return jax.tree.leaves(program.init(typed(weights)))
 
     def step(weights: list[Any], state: list[Any], chunks: list[Any]) -> tuple[list[Any], list[Any]]:
-        after, results = program.step(weights, jax.tree.unflatten(tree, state), chunks, guarded=False)
+        after, results = program.step(typed(weights), jax.tree.unflatten(tree, state), chunks, guarded=False)
         return jax.tree.leaves(after), results
 
     def end(weights: list[Any], state: list[Any], chunks: list[Any], length: Any) -> tuple[Any, ...]:
         before, rest = jax.tree.unflatten(tree, state), planned.units(length)
-        after, results = program.end(weights, before, chunks, rest, guarded=False)
+        after, results = program.end(typed(weights), before, chunks, rest, guarded=False)
         # Counted from this step, so that they are right however long the stream was.
         owed = [None if out.axis is None else out.owed(before.clock, rest, plan.pulse) for out in planned.outputs]
         return results, owed, after.flags
@@ -56,4 +71,4 @@ def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platf
         "min_length": plan.domain.shortest * planned.unit,
         "max_length": planned.max_length,
     }
-    archive.write(path, about, arrays | {f"weight_{k}": np.asarray(x) for k, x in enumerate(weights)})
+    archive.write(path, about, arrays | {f"weight_{k}": x for k, x in enumerate(weights)})

@@ -1,23 +1,33 @@
 """The host's side of one live stream: input that is waiting, and which output frames are real."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from pulsejax._errors import PulsifyError
+from pulsejax._lower.program import Flag
 from pulsejax._plan.values import Span
 from pulsejax._runtime.planned import Output, Planned, trimmed_hits
 
 
+class Piece(NamedTuple):
+    """A push that has been checked."""
+
+    arrays: list[np.ndarray]
+    length: int
+
+
 class Ledger:
-    """Lengths are in the plan's units."""
+    """Lengths are in the plan's units. No attribute is changed in place, so a shallow copy is a snapshot."""
 
     def __init__(self, planned: Planned) -> None:
         self.planned, self.ports, self.pulse = planned, planned.signature.ports, planned.plan.pulse
         self.stepped = 0
         self.waiting = 0
         self.flags = 0
+        self.broken = False  # a push was cut short, so frames may be missing
         self.pending = [np.zeros(port.shape, port.dtype) for port in self.ports]
         flat = planned.signature.chunk_tree == jax.tree.structure((0,) * len(self.ports))
         self._pulse_types = [(port.sized(self.pulse), port.dtype) for port in self.ports] if flat else None
@@ -25,24 +35,41 @@ class Ledger:
         self._settled = max([planned.plan.domain.shortest, *warm_up])
         self._latest = -1 if any(out.lists_hits for out in planned.outputs) else planned.plan.longest - self.pulse
 
-    def accept(self, pieces: tuple[Any, ...]) -> tuple[list[Any], int]:
+    def check_whole(self) -> None:
+        if self.broken:
+            raise PulsifyError(
+                "this stream is broken: an exception cut an earlier push short, so frames may be missing.",
+                advice="Start another stream, or resume one that was saved. In a pool, detach frees its slot.",
+            )
+
+    def accept(self, pieces: tuple[Any, ...]) -> Piece:
         """Check a push. Nothing has changed if this raises."""
+        self.check_whole()
         self.planned.raise_for(self.flags)
         arrays, length = self.planned.signature.accept(pieces, on_host=True)
         self.planned.check_length(self.stepped + self.waiting + length, ended=False)
-        return arrays, length
+        return Piece(arrays, length)
+
+    def final_length(self) -> int:
+        """The stream's length, if it may end here."""
+        self.check_whole()
+        self.planned.raise_for(self.flags)
+        self.planned.check_length(self.stepped + self.waiting, ended=True)
+        if self.is_short and self.stepped:  # saved by a release that found a lower min_length
+            self.planned.raise_for(Flag.TOO_SHORT)
+        return self.stepped + self.waiting
 
     def is_steady(self, pieces: tuple[Any, ...]) -> bool:
         """Whether this push is exactly one pulse that needs no cast, of which every output frame is real."""
-        if self.waiting or self.flags or not self._settled <= self.stepped <= self._latest:
+        if self.waiting or self.flags or self.broken or not self._settled <= self.stepped <= self._latest:
             return False
         return [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in pieces] == self._pulse_types
 
-    def add(self, arrays: Sequence[Any], length: int) -> None:
+    def add(self, piece: Piece) -> None:
         # Always a copy: callers such as audio callbacks reuse their buffers.
-        pairs = zip(self.ports, self.pending, arrays, strict=True)
+        pairs = zip(self.ports, self.pending, piece.arrays, strict=True)
         self.pending = [np.concatenate([old, new], port.axis) for port, old, new in pairs]
-        self.waiting += length
+        self.waiting += piece.length
 
     @property
     def is_short(self) -> bool:
@@ -58,12 +85,14 @@ class Ledger:
         chunks = [port.frames(x, 0, length) for port, x in zip(self.ports, self.pending, strict=True)]
         self.pending = [port.frames(x, length, None) for port, x in zip(self.ports, self.pending, strict=True)]
         self.stepped, self.waiting = self.stepped + length, self.waiting - length
+        if self.waiting < self.pulse:  # a view would keep the whole push alive
+            chunks, self.pending = ([x.copy() for x in arrays] for arrays in (chunks, self.pending))
         return chunks
 
     def fail(self, flags: int) -> None:
         """The stream can give no more exact frames, so what was waiting is dropped."""
         self.flags, self.waiting = flags, 0
-        self.pending = [port.frames(x, 0, 0) for port, x in zip(self.ports, self.pending, strict=True)]
+        self.pending = [np.zeros(port.shape, port.dtype) for port in self.ports]
 
     def last_pulse(self) -> list[Any]:
         chunks = [np.zeros(port.sized(self.pulse), port.dtype) for port in self.ports]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from pulsejax._functions import hits
 from pulsejax._lower.program import Program, State
 from pulsejax._plan.ops import where
 from pulsejax._plan.recurrence import along
-from pulsejax._runtime import archive, exported, saved
+from pulsejax._runtime import archive, exported, limits, saved
 from pulsejax._runtime.compiled import Compiled
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.pool import Pool
@@ -34,6 +33,7 @@ class Model:
     def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
         self._planned, self._program = planned, program
         self._weights, self._originals = list(weights), list(originals)
+        self._live: Compiled | None = None
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Planned, Program]]:
         return (self._weights, self._originals), (self._planned, self._program)
@@ -44,6 +44,15 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model(pulse={self._planned.plan.pulse * self._planned.unit}, delay={self.delay})"
+
+    def __copy__(self) -> Model:
+        return self  # nothing in it changes
+
+    def __deepcopy__(self, memo: object) -> Model:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise PulsifyError("a model cannot be pickled. Bind the function again in the other process, or use export.")
 
     @property
     def out_axes(self) -> Any:
@@ -76,29 +85,26 @@ class Model:
 
     def init(self) -> State:
         """The state of a new stream."""
-        return self._program.init(self._weights)
+        with self._as_bound():
+            return self._program.init(self._weights)
 
     def step(self, state: State, *chunks: Any) -> tuple[State, Any]:
         """Take one pulse of each streamed argument, or any whole number of pulses at once. Pure."""
-        arrays, length = self._planned.signature.accept(chunks, on_host=False)
-        state, results = self._program.step(self._weights, self._checked(state), arrays, self._pulses(length))
-        return state, self._listed(results)
+        with self._as_bound():
+            arrays, length = self._accept(chunks)
+            state, results = self._program.step(self._weights, self._checked(state), arrays, self._pulses(length))
+            return state, self._listed(results)
 
     def end(self, state: State, *chunks: Any, length: Any, return_state: bool = False) -> Any:
         """Take a last pulse, of which `length` frames are real, and flush the tail. Pure; `length` may be traced.
 
         With `return_state` the result is `(state, outputs)`, so that the flags which the end sets can be read.
         """
-        arrays, size = self._planned.signature.accept(chunks, on_host=False)
-        unit, first = self._planned.unit, jax.tree.leaves(length)[0]
-        if not jnp.issubdtype(jnp.result_type(first), jnp.integer) or jnp.ndim(first):
-            raise PulsifyError(f"length must be an integer, not {first!r}.")
-        if isinstance(first, jax.core.Tracer):
-            rest = self._planned.units(first)
-        elif not 0 <= (rest := operator.index(first) // unit) <= size or first % unit:
-            raise PulsifyError(f"length must be from 0 to {size * unit}, in steps of {unit}, not {first}.")
-        state, results = self._program.end(self._weights, self._checked(state), arrays, rest, self._pulses(size))
-        return (state, self._listed(results)) if return_state else self._listed(results)
+        with self._as_bound():
+            arrays, size = self._accept(chunks)
+            rest = self._rest(length, size)
+            state, results = self._program.end(self._weights, self._checked(state), arrays, rest, self._pulses(size))
+            return (state, self._listed(results)) if return_state else self._listed(results)
 
     def check(self, state: State) -> None:
         """Raise `PulsifyError` if a flag is set in `state`, or in any row of a batch of states."""
@@ -122,7 +128,8 @@ class Model:
 
     def export(self, path: archive.Path, platform: str = "cpu") -> None:
         """Write `init`, `step`, `end`, the weights and the rates to one file that runs with JAX alone."""
-        exported.export(path, self._planned, self._originals, platform)
+        with self._planned.compiling, self._planned.settings.live():
+            exported.export(path, self._planned, self._originals, platform)
 
     def explain(self, sample_rate: float | None = None) -> report.Report:
         """Where delay, state and work come from. `sample_rate` is the first input's, in frames per second."""
@@ -131,11 +138,34 @@ class Model:
         inputs = [(port.name, port.unit) for port in planned.signature.ports]
         return report.explain(planned.plan, inputs, [jax.tree_util.keystr(path) for path, _ in paths], sample_rate)
 
-    @functools.cached_property
+    @property
     def _compiled(self) -> Compiled:
         if any(isinstance(x, jax.core.Tracer) for x in (*self._weights, *self._originals)):
             raise PulsifyError("a live stream cannot start under jit, grad or vmap. Use init, step and end there.")
-        return Compiled(self._planned, self._program, self._weights, self._originals)
+        if self._live is None:
+            with self._planned.compiling, self._planned.settings.live():
+                self._live = self._live or Compiled(self._planned, self._program, self._weights, self._originals)
+        return self._live
+
+    def _as_bound(self) -> contextlib.AbstractContextManager[None]:
+        self._planned.settings.check_x64()
+        return self._planned.settings.numerics()
+
+    def _accept(self, chunks: tuple[Any, ...]) -> tuple[list[Any], int]:
+        arrays, length = self._planned.signature.accept(chunks, on_host=False)
+        # A chunk can become state as it is, and the caller may write into a NumPy array again.
+        return [jnp.array(x) if isinstance(x, np.ndarray) else x for x in arrays], length
+
+    def _rest(self, length: Any, size: int) -> Any:
+        """The real frames of a last chunk, in units."""
+        unit, frames = self._planned.unit, limits.integer(length)
+        if isinstance(length, jax.core.Tracer) and jnp.issubdtype(length.dtype, jnp.integer) and not length.ndim:
+            return self._planned.units(length)
+        if frames is None:
+            raise PulsifyError(f"length must be an integer, not {limits.brief(length)}.")
+        if not 0 <= frames <= size * unit or frames % unit:
+            raise PulsifyError(f"length must be from 0 to {size * unit}, in steps of {unit}, not {frames}.")
+        return frames // unit
 
     def _pulses(self, length: int) -> int:
         pulse, unit = self._planned.plan.pulse, self._planned.unit

@@ -16,7 +16,9 @@ class Packing:
     """Every argument of a call costs time, so small buffers travel as one. It works on NumPy and on JAX arrays."""
 
     def __init__(self, example: State, layouts: Sequence[Sequence[int] | None]) -> None:
-        self._leaves, self._tree = jax.tree.flatten(example)
+        leaves, self._tree = jax.tree.flatten(example)
+        self._dtypes = [x.dtype for x in leaves]
+        self._leaves: list[Any] = [jax.ShapeDtypeStruct(x.shape, _whole_bytes(x.dtype)) for x in leaves]
         orders = [None, None] + [o for o, b in zip(layouts, example.buffers, strict=True) for _ in jax.tree.leaves(b)]
         self._orders = [tuple(order or range(x.ndim)) for order, x in zip(orders, self._leaves, strict=True)]
         groups: dict[Any, list[int]] = {}
@@ -25,7 +27,8 @@ class Packing:
         self._groups = list(groups.values())
 
     def pack(self, state: State) -> list[Any]:
-        leaves = [x.transpose(order) for x, order in zip(jax.tree.leaves(state), self._orders, strict=True)]
+        pairs = zip(jax.tree.leaves(state), self._orders, strict=True)
+        leaves = [_cast(x.transpose(order), _whole_bytes(x.dtype)) for x, order in pairs]
         join = np.concatenate if all(isinstance(x, np.ndarray) for x in leaves) else jax.numpy.concatenate
         return [
             leaves[ks[0]] if len(ks) == 1 else join([leaves[k].ravel().view(_carrier(leaves[k].dtype)) for k in ks])
@@ -41,7 +44,17 @@ class Packing:
                 stop = start + math.prod(shape)
                 x = buffer if len(ks) == 1 else buffer[start:stop].view(leaves[k].dtype).reshape(shape)
                 leaves[k], start = x.transpose(np.argsort(self._orders[k]).tolist()), stop
-        return jax.tree.unflatten(self._tree, leaves)
+        return jax.tree.unflatten(self._tree, map(_cast, leaves, self._dtypes))
+
+
+def _cast(x: Any, dtype: np.dtype) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def _whole_bytes(dtype: np.dtype) -> np.dtype:
+    """XLA has several layouts for types narrower than a byte, and a program's need not be that of its argument."""
+    is_narrow = dtype != bool and jax.dtypes.itemsize_bits(dtype) < 8
+    return np.dtype(np.float16) if is_narrow else dtype
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,19 +14,24 @@ import pulsejax._rules  # noqa: F401
 from pulsejax import _compat
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._functions import NonzeroOutput
-from pulsejax._index.coords import T
+from pulsejax._index.coords import T, at_length
 from pulsejax._index.expr import INF, Size, evaluate
 from pulsejax._lower.program import Flag, Program
 from pulsejax._plan.builder import Builder
 from pulsejax._plan.ops import Argument
 from pulsejax._plan.plan import BadPulse, Plan
 from pulsejax._plan.values import Span
+from pulsejax._runtime import limits
+from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
 from pulsejax._trace.graph import Graph
 from pulsejax._trace.match import matches, same_array
 from pulsejax._trace.sample import Domain, Sampler, Tracer
 from pulsejax._trace.source import raising_line
 from pulsejax._trace.substitutes import SUBSTITUTES
+
+_REMEMBERED_LENGTHS = 4096
+_USUAL_LENGTH = 512
 
 
 class Output(NamedTuple):
@@ -48,14 +54,21 @@ class Output(NamedTuple):
 
 class Planned:
     def __init__(
-        self, signature: Signature, weights: Sequence[Any], example: int, max_length: int | None, length_multiple: int
+        self,
+        signature: Signature,
+        settings: Settings,
+        weights: Sequence[Any],
+        example: int,
+        max_length: int | None,
+        length_multiple: int,
     ) -> None:
-        self.signature, self.unit = signature, signature.ports[0].unit
+        self.signature, self.settings, self.unit = signature, settings, signature.ports[0].unit
+        self.compiling = threading.RLock()
         multiple = math.lcm(length_multiple, self.unit) // self.unit
         longest = None if max_length is None else max(max_length // self.unit, 1)
         self._trace = Tracer(signature.call, signature.types)
-        self._offline = jax.jit(lambda *arrays: signature.call(*arrays))
-        self._confirmed: set[int] = set()
+        self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
+        self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
         refusals = []
         for self.graph, domain in Sampler(self._trace, signature.pulse, multiple, longest, example).regimes():  # noqa: B020
             try:
@@ -65,6 +78,9 @@ class Planned:
                 refusals.append(refusal)
         else:
             raise refusals[0]
+        state = limits.size_in_bytes(jax.tree.leaves(list(self.plan.state_shapes.values())))
+        advice = "Lower max_length, or let the function look less far back."
+        limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
         self.outputs, self.out_tree = self._describe_outputs()
         self.program = functools.cache(functools.partial(Program, self.plan))
         self.whole: Any = None  # the jitted scan behind pulsed(x)
@@ -115,24 +131,81 @@ class Planned:
         """False if the function closes over values of an enclosing trace, which die with it."""
         return not any(isinstance(v.constant, jax.core.Tracer) for v in self.graph.constants())
 
+    @functools.cached_property
+    def calls_back(self) -> bool:
+        return any("callback" in eqn.name or eqn.name == "debug_print" for eqn in self.graph.walk())
+
+    @functools.cached_property
+    def takes_any_input(self) -> bool:
+        """Whether the model may be run on made-up input: a callback would see it, and a loop might never end on it."""
+        return not self.calls_back and not any(eqn.name == "while" for eqn in self.graph.walk())
+
     def suits(self, weights: Sequence[Any]) -> bool:
         """Whether the stored masks and indices that the plan was derived from are unchanged."""
         return all(same_array(array, weights[k]) for k, array in self.plan.pinned.items())
 
-    def confirm(self, length: int) -> None:
+    def length_near(self, wish: int) -> int:
+        """A length that the plan covers: the longest up to `wish`, or else the shortest."""
+        domain = self.plan.domain
+        return max(domain.nearest(int(min(wish, self.plan.longest)), -1), domain.nearest(domain.shortest, 1))
+
+    def _confirm(self, length: int) -> None:
         """Check that the function, at this very length, is the one that was planned."""
-        if length not in self._confirmed:
-            traced = self._trace(length)
-            if isinstance(traced, PulsifyError):
-                raise traced
-            if not (match := matches(self.graph, traced, length)):
-                raise PulsifyError(
-                    f"at length {length * self.unit} the function runs another program than at other lengths.",
-                    Reason.TRACE,
-                    advice="Remove the Python branch on the length: a stream could not follow it.",
-                )
-            match.record()
-            self._confirmed.add(length)
+        traced = self._trace(length)
+        if isinstance(traced, PulsifyError):
+            raise traced
+        if not (match := matches(self.graph, traced, length)):
+            raise PulsifyError(
+                f"at length {length * self.unit} the function runs another program than at other lengths.",
+                Reason.TRACE,
+                advice="Remove the Python branch on the length: a stream could not follow it.",
+            )
+        match.record()
+
+    def confirm_example(self, length: int) -> None:
+        """An example may have any length. But if the plan claims it and the function runs there, they must agree."""
+        if length == self.length_near(length):
+            try:
+                self.confirm(length)
+            except PulsifyError as error:
+                if error.__cause__ is None and self._is_indexable(length):
+                    raise
+
+    def confirm_stream(self, length: int) -> None:
+        """`confirm`, for a live stream that is about to end. A short one is handed to the function itself."""
+        if not self.plan.domain.shortest <= length <= limits.MOST_LENGTH // self.unit:
+            return
+        with self.settings.as_bound():
+            try:
+                self.confirm(length)
+            except PulsifyError as error:
+                if not self._is_indexable(length):
+                    return
+                problem, advice = error.problem, error.advice
+                if not self._is_unchanged():
+                    problem = "the function has changed since bind, so the stream's length cannot be confirmed."
+                    advice = "Pass what changes as an array argument, or bind a copy of it."
+                advice += "\nThe stream is still open. close(check=False) ends it by the plan that bind made."
+                raise PulsifyError(problem, error.reason, error.lines, advice.lstrip()) from error.__cause__
+
+    def confirm_afresh(self) -> bool:
+        """Whether the plan holds, now that something which the function can read has changed."""
+        if not self._is_unchanged():
+            return False
+        self.confirm.cache_clear()
+        self._offline.clear_cache()
+        return True
+
+    def _is_unchanged(self) -> bool:
+        length = self.length_near(max(_USUAL_LENGTH, 2 * self.plan.domain.shortest))
+        traced = self._trace(length)
+        return isinstance(traced, Graph) and matches(self.graph, traced, length) is not None
+
+    def _is_indexable(self, length: int) -> bool:
+        """Past 32 bits on any axis JAX writes another program, or none, so there is nothing to compare with."""
+        sizes = {n for v in self.graph.inputs for n in v.shape}
+        sizes |= {n for eqn in self.graph.walk() for v in eqn.outputs for n in v.shape}
+        return all(at_length(n, length) <= limits.MOST_LENGTH for n in sizes)
 
     def offline(self, weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
         """The function itself, for an input shorter than `min_length`. Outputs that list hits come as masks."""
@@ -140,6 +213,8 @@ class Planned:
         try:
             with _compat.substituted(SUBSTITUTES):
                 return jax.tree.leaves(self._offline(*weights, *arrays))
+        except _compat.UnsupportedJax:
+            raise
         except Exception as error:
             if length == 0 and all(x.axes for x in self.plan.outputs):
                 return [jnp.zeros(x.tile_shape((Span(0, 0),)), x.dtype) for x in self.plan.outputs]

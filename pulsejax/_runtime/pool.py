@@ -1,63 +1,87 @@
 """Many live streams, stepped in batches."""
 
+import contextlib
+import copy
 import heapq
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 
 from pulsejax._errors import PulsifyError
-from pulsejax._runtime import archive, saved
+from pulsejax._runtime import archive, limits, saved
 from pulsejax._runtime.batched import Batched
 from pulsejax._runtime.compiled import Compiled
-from pulsejax._runtime.ledger import Ledger
-from pulsejax._runtime.signature import positive
+from pulsejax._runtime.ledger import Ledger, Piece
 from pulsejax._runtime.stream import Stream
+
+
+class Tenant(NamedTuple):
+    slot: int
+    ledger: Ledger
 
 
 class Pool:
     """Streams that open, pause and close at their own times. Each gives the result of its solo run.
 
-    Every method may be called from any thread; calls take turns. One that raises has changed nothing.
+    Every method may be called from any thread; calls take turns. One that is refused has changed nothing. Any other
+    exception, such as KeyboardInterrupt, can break only the streams that the call was given, and they then say so.
     """
 
     def __init__(self, compiled: Compiled, size: int, mesh: jax.sharding.Mesh | None) -> None:
-        size = positive("size", size)
+        size = limits.positive("size", size, limits.MOST_SLOTS)
         devices = compiled.devices if mesh is None else list(mesh.local_devices)
         if mesh is not None:  # each process serves the slots of its own devices
             owners = itertools.islice(itertools.cycle(mesh.devices.flat), size)
             size = sum(device in devices for device in owners)
             if not size:
                 raise PulsifyError("no slot of this pool lies on this process's devices. Make the pool larger.")
-        self.size = size
-        self._compiled, self._batched = compiled, Batched(compiled, size, devices)
-        _ = compiled.end  # compiled now, so that no close waits for it
-        self._free = list(range(size))
-        self._open: dict[int, tuple[int, Ledger]] = {}
+        rows = size if devices[0].platform == "cpu" else -(-size // len(devices))  # CPU devices share one memory
+        state = rows * limits.size_in_bytes(compiled.initial)
+        limits.check_room(f"the state of {rows} streams", state, devices[0], "Make the pool smaller.")
+        self.size, self._compiled, self._settings = size, compiled, compiled.planned.settings
+        with compiled.planned.compiling, self._settings.live():
+            self._batched = Batched(compiled, size, devices)
+        compiled.end()  # compiled now, so that no close waits for it
+        self._open: dict[int, Tenant] = {}
+        self._free: list[int] = []
         self._keys = itertools.count()
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
         return len(self._open)
 
+    def __reduce__(self) -> NoReturn:
+        raise PulsifyError("a pool cannot be copied or pickled. Use pool.save(key, path) and pool.open(resume=path).")
+
     def open(self, resume: archive.Path | Stream | None = None) -> int:
         """Start a stream and return its key, which is never used again.
 
         `resume` continues a saved stream, or takes over a live `Stream` of this model, which is then closed.
         """
-        with self._lock:
-            if not self._free:
-                raise PulsifyError(f"the pool is full: all {self.size} slots are open. Close a stream first.")
-            if isinstance(resume, Stream):
-                snapshot = resume._hand_over(self._compiled)
-            else:
-                snapshot = saved.start(self._compiled, resume)
-            key, slot = next(self._keys), heapq.heappop(self._free)
-            self._batched.write(slot, snapshot.packed)
-            self._open[key] = slot, snapshot.ledger
-            return key
+        if isinstance(resume, Stream):
+            live, state = resume, resume._state
+            snapshot = saved.moved(resume._snapshot(), resume._compiled, self._compiled)
+        else:
+            live, state, snapshot = None, None, saved.start(self._compiled, resume)
+        key = -1
+        try:
+            with self._lock, self._settings.live():
+                key, slot = next(self._keys), self._take_slot()
+                self._batched.write(slot, snapshot.packed)
+                self._open[key] = Tenant(slot, snapshot.ledger)
+                if live is not None:
+                    live._state = None
+                return key
+        except BaseException:  # the caller gets no key, so it keeps its stream
+            if live is not None:
+                live._state = state
+            with self._lock:
+                self._open.pop(key, None)
+            self._recover(())
+            raise
 
     def push(self, pieces: Mapping[int, Any]) -> dict[int, Any]:
         """Feed some of the streams: `{key: piece}`, or `{key: (piece, ...)}` for several streamed arguments.
@@ -66,46 +90,77 @@ class Pool:
         """
         if not isinstance(pieces, Mapping):
             raise PulsifyError(f"a pool takes a mapping from keys to pieces, not {type(pieces).__name__}.")
-        with self._lock:
-            streams = {key: self._find(key) for key in pieces}
-            if all(ledger.is_steady((pieces[key],)) for key, (_, ledger) in streams.items()) and streams:
-                return self._push_steady(streams, pieces)
-            accepted = [self._accept(key, ledger, pieces[key]) for key, (_, ledger) in streams.items()]
-            for (_, ledger), piece in zip(streams.values(), accepted, strict=True):
-                ledger.add(*piece)
-            since = {key: ledger.stepped for key, (_, ledger) in streams.items()}
-            steps: dict[int, list[Any]] = {key: [] for key in streams}
-            while chunks := {key: ledger.take(1) for key, (_, ledger) in streams.items() if ledger.ready}:
-                for key, results in self._step(chunks).items():
-                    steps[key].append(results)
-            return {key: ledger.emit(steps[key], since[key]) for key, (_, ledger) in streams.items()}
+        touched: Iterable[Ledger] = ()
+        try:
+            with self._lock, contextlib.nullcontext() if self._settings.suit_a_step() else self._settings.live():
+                ledgers = {key: self._find(key).ledger for key in pieces}
+                is_steady = ledgers and all(ledger.is_steady((pieces[key],)) for key, ledger in ledgers.items())
+                accepted = None if is_steady else [self._accept(key, pieces[key]) for key in ledgers]
+                touched = ledgers.values()
+                for ledger in touched:  # no other thread may see them half advanced
+                    ledger.broken = True
+                results = self._push_steady(ledgers, pieces) if accepted is None else self._push(ledgers, accepted)
+                for ledger in touched:
+                    ledger.broken = False
+                return results
+        except BaseException:
+            self._recover(touched)
+            raise
 
-    def _push_steady(self, streams: dict[int, tuple[int, Ledger]], pieces: Mapping[int, Any]) -> dict[int, Any]:
-        for _, ledger in streams.values():
+    def _push(self, ledgers: dict[int, Ledger], accepted: Sequence[Piece]) -> dict[int, Any]:
+        for ledger, piece in zip(ledgers.values(), accepted, strict=True):
+            ledger.add(piece)
+        since = {key: ledger.stepped for key, ledger in ledgers.items()}
+        steps: dict[int, list[Any]] = {key: [] for key in ledgers}
+        while chunks := {key: ledger.take(1) for key, ledger in ledgers.items() if ledger.ready}:
+            for key, results in self._step(chunks).items():
+                steps[key].append(results)
+        return {key: ledger.emit(steps[key], since[key]) for key, ledger in ledgers.items()}
+
+    def _push_steady(self, ledgers: dict[int, Ledger], pieces: Mapping[int, Any]) -> dict[int, Any]:
+        for ledger in ledgers.values():
             ledger.stepped += ledger.pulse
         results, tree = self._step({key: (x,) for key, x in pieces.items()}), self._compiled.planned.out_tree
-        return {
-            key: tree.unflatten(results[key]) if key in results else s.emit([], 0) for key, (_, s) in streams.items()
-        }
+        return {key: tree.unflatten(results[key]) if key in results else s.emit([], 0) for key, s in ledgers.items()}
 
     def _step(self, chunks: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
         """One pulse for each of these streams, and the outputs of those that set no flag."""
-        places, results, flags = self._batched.step([self._open[key][0] for key in chunks], list(chunks.values()))
+        places, results, flags = self._batched.step([self._open[key].slot for key in chunks], list(chunks.values()))
         outputs = {}
         for key, place in zip(chunks, places, strict=True):
             if flags is not None and flags[place]:
-                self._open[key][1].fail(int(flags[place]))
+                self._open[key].ledger.fail(int(flags[place]))
             else:
                 outputs[key] = [y if y is None else y[place] for y in results]
         return outputs
 
-    def close(self, key: int) -> Any:
-        """End a stream and free its slot. If it cannot end at this length it stays open; `detach` always frees it."""
+    def _recover(self, touched: Iterable[Ledger]) -> None:
+        """After an exception. The caller never got the frames of the streams that were `touched`."""
+        for ledger in touched:
+            ledger.broken = True
         with self._lock:
-            ledger, packed = self._snapshot(key)
-            results = self._compiled.close(ledger, self._compiled.place(packed))
-            self._release(key)
-            return results
+            if self._batched.is_lost:  # the device failed while it held the state
+                for tenant in self._open.values():
+                    tenant.ledger.broken = True
+                with self._settings.live():
+                    self._batched.clear()
+
+    def close(self, key: int, check: bool = True) -> Any:
+        """End a stream and free its slot. If it cannot end at this length it stays open; `detach` always frees it.
+
+        `check` is as in `Stream.close`. The other streams go on while the function is traced.
+        """
+        confirmed = None
+        while True:  # another thread may push while a length is confirmed
+            with self._lock:
+                length = self._find(key).ledger.final_length()
+                if length == confirmed or not check:
+                    ledger, packed = self._snapshot(key)
+                    results = self._compiled.close(ledger, self._compiled.place(packed))
+                    self._release(key)
+                    return results
+            self._compiled.planned.confirm_stream(length)
+            confirmed = length
 
     def detach(self, key: int) -> Stream:
         """Move a stream out of the pool, to go on alone."""
@@ -117,23 +172,34 @@ class Pool:
     def save(self, key: int, path: archive.Path) -> None:
         """As `Stream.save`. The stream stays in the pool."""
         with self._lock:
-            saved.save(path, self._compiled, self._snapshot(key))
+            self._find(key).ledger.check_whole()
+            snapshot = self._snapshot(key)
+        saved.save(path, self._compiled, snapshot)
 
-    def _accept(self, key: int, ledger: Ledger, piece: Any) -> tuple[list[Any], int]:
-        several = self._compiled.planned.signature.arguments_streamed > 1
+    def _accept(self, key: int, piece: Any) -> Piece:
+        several, ledger = self._compiled.planned.signature.arguments_streamed > 1, self._open[key].ledger
         try:
             return ledger.accept(tuple(piece) if several and isinstance(piece, (tuple, list)) else (piece,))
         except PulsifyError as error:
             raise PulsifyError(f"stream {key}: {error.problem}", error.reason, error.lines, error.advice) from None
 
-    def _find(self, key: Any) -> tuple[int, Ledger]:
-        if key not in self._open:
-            raise PulsifyError(f"no open stream has the key {key!r}.")
-        return self._open[key]
+    def _find(self, key: Any) -> Tenant:
+        try:
+            return self._open[key]
+        except (KeyError, TypeError):
+            raise PulsifyError(f"no open stream has the key {limits.brief(key)}.") from None
 
     def _snapshot(self, key: int) -> saved.Snapshot:
         slot, ledger = self._find(key)
-        return saved.Snapshot(ledger, self._batched.read(slot))
+        with self._settings.live():
+            return saved.Snapshot(copy.copy(ledger), self._batched.read(slot))
+
+    def _take_slot(self) -> int:
+        if len(self._free) + len(self._open) != self.size:  # at first, and after an interrupted call
+            self._free = sorted(set(range(self.size)) - {tenant.slot for tenant in self._open.values()})
+        if not self._free:
+            raise PulsifyError(f"the pool is full: all {self.size} slots are open. Close a stream first.")
+        return heapq.heappop(self._free)
 
     def _release(self, key: int) -> None:
-        heapq.heappush(self._free, self._open.pop(key)[0])
+        heapq.heappush(self._free, self._open.pop(key).slot)

@@ -1,36 +1,24 @@
 """`pulsify`, and what it returns."""
 
-import contextlib
 import functools
-import gc
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from pulsejax._errors import PulsifyError, Reason
+from pulsejax._runtime import limits
 from pulsejax._runtime.model import Model
 from pulsejax._runtime.planned import Planned
-from pulsejax._runtime.signature import Signature, positive
+from pulsejax._runtime.settings import Settings
+from pulsejax._runtime.signature import Signature
+from pulsejax._runtime.surroundings import Surroundings
 from pulsejax._runtime.whole import run_whole
 from pulsejax._trace.source import calling_line
 
 _MOST_PLANS = 64
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning keeps a dozen traces alive, and the cycle collector would spend a third of its time rescanning them."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Pulsed:
@@ -40,49 +28,63 @@ class Pulsed:
         if not callable(fn):
             raise PulsifyError(f"pulsify takes a function or a module, not {type(fn).__name__}.")
         for frames in jax.tree.leaves(pulse) or [pulse]:
-            positive("pulse", frames)
+            limits.positive("pulse", frames, limits.MOST_PULSE)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._pulse, self._in_axes = fn, pulse, in_axes
-        longest = None if max_length is None else positive("max_length", max_length)
-        self._limits = longest, positive("length_multiple", length_multiple)
-        self._plans: dict[Hashable, Planned] = {}
+        longest = None if max_length is None else limits.positive("max_length", max_length, limits.MOST_LENGTH)
+        self._limits = longest, limits.positive("length_multiple", length_multiple, limits.MOST_PULSE)
+        self._plans: dict[Hashable, tuple[Planned, Surroundings]] = {}
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pulsed, (self._fn, self._pulse, self._in_axes, *self._limits)
+
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Planned, list[Any], list[Any]]:
-        signature = Signature(self._fn, args, kwargs, self._in_axes, self._pulse)
+        signature, settings = Signature(self._fn, args, kwargs, self._in_axes, self._pulse), Settings.current()
         weights, streamed = signature.split(self._fn, args, kwargs)
-        example = signature.length(streamed)
-        key = signature.key, jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        with self._lock:
-            planned = self._plans.pop(key, None)
-            if planned is None or not planned.suits(weights):
-                try:
-                    with _collector_paused():
-                        planned = Planned(signature, weights, example, *self._limits)
-                except PulsifyError as error:
-                    if error.lines or error.reason is Reason.INPUT:
-                        raise
-                    # The function is all library code, so the user's line is the one that handed it over.
-                    raise PulsifyError(error.problem, error.reason, [calling_line()], error.advice) from error.__cause__
+        example, key = signature.length(streamed), (signature.key, settings)
+        with self._lock, settings.kept():
+            planned, before = self._plans.pop(key, (None, None))
+            if planned is None or before is None or not _still_holds(planned, before, weights):
+                planned = self._plan(signature, settings, weights, example)
+            planned.confirm_example(example)
             if planned.is_reusable:
-                self._plans[key] = planned
+                self._plans[key] = planned, Surroundings(planned.signature.statics)
             if len(self._plans) > _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
         return planned, weights, streamed
+
+    def _plan(self, signature: Signature, settings: Settings, weights: list[Any], example: int) -> Planned:
+        try:
+            return Planned(signature, settings, weights, example, *self._limits)
+        except PulsifyError as error:
+            if error.lines or error.reason is Reason.INPUT:
+                raise
+            # The function is all library code, so the user's line is the one that handed it over.
+            raise PulsifyError(error.problem, error.reason, [calling_line()], error.advice) from error.__cause__
 
     def bind(self, *args: Any, **kwargs: Any) -> Model:
         """Trace, plan, and prepare the weights. Streamed arguments are only examples, of any length."""
         planned, weights, _ = self._planned(args, kwargs)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in weights):
             raise PulsifyError("only streamed arguments may be ShapeDtypeStructs: bind needs the others' values.")
-        # NumPy arrays can change under us, and a short stream needs the weights again when it closes.
-        weights = [jnp.array(x) if isinstance(x, (np.ndarray, np.generic)) else x for x in weights]
-        program = planned.program(jax.default_backend())
-        return Model(planned, program, program.prepare(weights), weights)
+        with planned.compiling, planned.settings.kept():
+            # The caller may overwrite or donate its arrays, and the model needs them for as long as it lives.
+            weights = [x if isinstance(x, jax.core.Tracer) else jnp.array(x) for x in weights]
+            program = planned.program(jax.default_backend())
+            return Model(planned, program, program.prepare(weights), weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function's result on whole sequences, computed in pieces of bounded size."""
         return run_whole(*self._planned(args, kwargs))
+
+
+def _still_holds(planned: Planned, before: Surroundings, weights: list[Any]) -> bool:
+    """Whether a plan may be used again. The function is traced only if something that it can read has changed."""
+    now = Surroundings(planned.signature.statics)
+    if now.was_overwritten(before) or not planned.suits(weights):
+        return False
+    return now.is_same(before) or planned.confirm_afresh()
 
 
 @overload

@@ -1,9 +1,11 @@
 """A stream's logical state, in memory and in a file. `docs/serving.md` describes the format."""
 
+import itertools
 import json
 import math
 import os
 import zipfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +13,16 @@ import numpy as np
 
 from pulsejax._errors import PulsifyError
 from pulsejax._lower.program import State
-from pulsejax._runtime import archive
+from pulsejax._plan.plan import Plan
+from pulsejax._runtime import archive, version_1
 from pulsejax._runtime.compiled import Compiled
-from pulsejax._runtime.fingerprint import MEANINGS, as_bytes
+from pulsejax._runtime.identity import Identity, Mismatch, identity, sources
 from pulsejax._runtime.ledger import Ledger
+from pulsejax._runtime.sketch import as_bytes
 
 _KIND = "pulsejax stream state"
-_VERSION = 1
-_LONGEST_DESCRIPTION = 2**20
+_VERSION = 2
+_LONGEST_DESCRIPTION = 2**25
 
 
 class Snapshot(NamedTuple):
@@ -37,15 +41,41 @@ def save(path: archive.Path, compiled: Compiled, snapshot: Snapshot) -> None:
     about = {
         "kind": _KIND,
         "version": _VERSION,
-        "fingerprint": compiled.fingerprint,
+        "model": identity(compiled),
         "pulses": ledger.stepped // ledger.pulse,
         "waiting": ledger.waiting,
-        "clock": int(state.clock),
         "flags": int(state.flags),
     }
     arrays = {f"input_{k}": as_bytes(x) for k, x in enumerate(ledger.pending)}
     arrays |= {f"buffer_{k}": as_bytes(x) for k, x in enumerate(jax.tree.leaves(state.buffers))}
     archive.write(path, about, arrays)
+
+
+def moved(snapshot: Snapshot, origin: Compiled, compiled: Compiled) -> Snapshot:
+    """A live stream's state, for another binding of the same model."""
+    if origin is compiled:
+        return snapshot
+    try:
+        order = sources(compiled, identity(origin))
+    except Mismatch as mismatch:
+        raise PulsifyError(f"this stream belongs to another model, with {mismatch}.") from None
+    old, ledger = snapshot.ledger, Ledger(compiled.planned)
+    ledger.stepped, ledger.waiting, ledger.flags, ledger.pending = old.stepped, old.waiting, old.flags, old.pending
+    buffers = origin.packing.unpack(snapshot.packed).buffers
+    return _snapshot(compiled, ledger, tuple(buffers[k] for k in order))
+
+
+def _snapshot(compiled: Compiled, ledger: Ledger, buffers: tuple[Any, ...]) -> Snapshot:
+    compiled.planned.check_length(ledger.stepped + ledger.waiting, ended=False)
+    counters: list[Any] = [np.array(n, np.int32) for n in (_clock(compiled.planned.plan, ledger), ledger.flags)]
+    return Snapshot(ledger, compiled.packing.pack(State(counters[0], counters[1], buffers)))
+
+
+def _clock(plan: Plan, ledger: Ledger) -> int:
+    """Where the clock steps back is the plan's own business, so it is not saved."""
+    pulses = ledger.stepped // ledger.pulse
+    cycles = max((pulses - plan.horizon) // plan.cycle + 1, 0) if plan.longest == math.inf else 0
+    return pulses - cycles * plan.cycle
 
 
 def _load(path: archive.Path, compiled: Compiled) -> Snapshot:
@@ -58,6 +88,8 @@ def _load(path: archive.Path, compiled: Compiled) -> Snapshot:
                 return _read(path, members, compiled)
     except PulsifyError:
         raise
+    except Mismatch as mismatch:
+        raise _refusal(path, f"it was saved by another model, with {mismatch}") from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise _refusal(path, str(error.strerror).lower()) from error
     except Exception as error:  # zipfile, zlib, json and NumPy each have their own ways to say "damaged"
@@ -83,15 +115,21 @@ def _read(path: archive.Path, members: zipfile.ZipFile, compiled: Compiled) -> S
     about = json.loads(_member(members, "about", _LONGEST_DESCRIPTION).item()) if described else {}
     if about.get("kind") != _KIND:
         raise _refusal(path, "it is not a saved stream")
-    if about["version"] != _VERSION:
-        raise _refusal(path, f"it has format version {about['version']}, and this pulsejax reads {_VERSION}. Upgrade")
-    for name, digest in compiled.fingerprint.items():
-        if (about["fingerprint"][name] if name in MEANINGS else about["fingerprint"].get(name, digest)) != digest:
-            raise _refusal(path, f"it was saved by another model, with {MEANINGS.get(name, 'another program')}")
+    if about["version"] not in (1, _VERSION):
+        cause = f"it has format version {about['version']}, and this pulsejax reads up to {_VERSION}. Upgrade"
+        raise _refusal(path, cause)
 
     def array(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         return _member(members, name, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
+    def buffer(k: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return array(f"buffer_{k}", shape, dtype)
+
+    if about["version"] == 1:
+        with compiled.planned.settings.live():
+            buffers = version_1.read_buffers(compiled.planned, compiled.originals, about["fingerprint"], buffer)
+    else:
+        buffers = _read_buffers(compiled, about["model"], buffer)
     ledger = Ledger(compiled.planned)
     ledger.stepped, ledger.waiting = int(about["pulses"]) * ledger.pulse, int(about["waiting"])
     if ledger.stepped < 0 or not 0 <= ledger.waiting < max(ledger.pulse, compiled.planned.plan.domain.shortest):
@@ -100,7 +138,16 @@ def _read(path: archive.Path, members: zipfile.ZipFile, compiled: Compiled) -> S
         array(f"input_{k}", port.sized(ledger.waiting), port.dtype) for k, port in enumerate(ledger.ports)
     ]
     ledger.flags = int(about["flags"])
-    shapes, tree = jax.tree.flatten(compiled.packing.unpack(compiled.initial).buffers)
-    buffers = jax.tree.unflatten(tree, [array(f"buffer_{k}", x.shape, x.dtype) for k, x in enumerate(shapes)])
-    state: Any = State(np.array(about["clock"], np.int32), np.array(about["flags"], np.int32), buffers)  # type: ignore[arg-type]
-    return Snapshot(ledger, compiled.packing.pack(state))
+    return _snapshot(compiled, ledger, buffers)
+
+
+def _read_buffers(
+    compiled: Compiled, theirs: Identity, read: Callable[[int, tuple[int, ...], np.dtype], np.ndarray]
+) -> tuple[Any, ...]:
+    firsts = [0, *itertools.accumulate(len(buffer["arrays"]) for buffer in theirs["buffers"])]
+    buffers = []
+    for source, shapes in zip(sources(compiled, theirs), compiled.planned.plan.state_shapes.values(), strict=True):
+        leaves, tree = jax.tree.flatten(shapes)
+        arrays = [read(k, x.shape, x.dtype) for k, x in enumerate(leaves, firsts[source])]
+        buffers.append(jax.tree.unflatten(tree, arrays))
+    return tuple(buffers)

@@ -1,7 +1,8 @@
 """Which leaves of a call are streamed, which are weights and which are static; and checks on what is fed in later."""
 
+import inspect
 import math
-import operator
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._errors import PulsifyError
+from pulsejax._runtime.limits import MOST_PULSE, brief, integer, positive
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
 _KINDS = {"bool": np.bool_, "integer": jnp.integer, "real floating": jnp.floating, "complex": jnp.complexfloating}
@@ -58,10 +60,19 @@ def _kind(dtype: Any) -> str:
     )
 
 
-def positive(name: str, number: Any) -> int:
-    if isinstance(number, bool) or not hasattr(number, "__index__") or operator.index(number) < 1:
-        raise PulsifyError(f"{name} must be a positive integer, not {number!r}.")
-    return operator.index(number)
+def _argument_names(fn: Any, count: int) -> list[str]:
+    """The names of the first `count` positional parameters, or their positions where they have none."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[k] if k < len(names) else f"argument {k}" for k in range(count)]
+
+
+def _outline(tree: Any) -> str:
+    """The structure of a pytree, without its arrays. JAX's own errors print them whole."""
+    return textwrap.shorten(str(jax.tree.structure(tree)).removeprefix("PyTreeDef(").removesuffix(")"), 200)
 
 
 def _per_leaf(name: str, prefix: Any, args: tuple[Any, ...]) -> list[Any]:
@@ -72,8 +83,9 @@ def _per_leaf(name: str, prefix: Any, args: tuple[Any, ...]) -> list[Any]:
     options, tree = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     try:
         parts = tree.flatten_up_to(args)
-    except ValueError as error:
-        raise PulsifyError(f"{name}={prefix!r} does not match the {len(args)} positional arguments: {error}") from error
+    except ValueError:
+        problem = f"{name}={brief(prefix)} does not match the {len(args)} positional arguments, {_outline(args)}."
+        raise PulsifyError(problem) from None
     return [option for option, part in zip(options, parts, strict=True) for _ in jax.tree.leaves(part)]
 
 
@@ -90,10 +102,10 @@ class Signature:
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, pulse: Any) -> None:
         leaves, self._tree = jax.tree.flatten((args, kwargs, fn))
-        named = jax.tree.leaves_with_path(args)
+        named, names = jax.tree.leaves_with_path(args), _argument_names(fn, len(args))
         options = zip(named, _per_leaf("in_axes", in_axes, args), _per_leaf("pulse", pulse, args), strict=True)
         streamed = {
-            k: (f"argument {path[0].idx}{jax.tree_util.keystr(path[1:])}", axis, positive("pulse", frames))
+            k: (names[path[0].idx] + jax.tree_util.keystr(path[1:]), axis, positive("pulse", frames, MOST_PULSE))
             for k, ((path, leaf), axis, frames) in enumerate(options)
             if axis is not None and isinstance(leaf, _ARRAYS)
         }
@@ -112,6 +124,11 @@ class Signature:
         self.arguments_streamed = sum(bool(jax.tree.leaves(arg)) for arg in marks)
         statics = tuple(map(_static_key, self._static))
         self.key = (self._tree, statics, tuple(self.ports), tuple(self._streamed), tuple(self.weight_types), self.pulse)
+
+    @property
+    def statics(self) -> list[Any]:
+        """Everything of the call but its arrays."""
+        return [self._tree, *self._static]
 
     def split(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         """The weights and the streamed arrays of a call."""
@@ -146,8 +163,14 @@ class Signature:
         """The arrays in `chunks`, checked and cast, and their length."""
         try:
             leaves = self.chunk_tree.flatten_up_to(chunks)
-        except (ValueError, TypeError) as error:
-            raise PulsifyError(f"expected the streamed arguments only, as {self.chunk_tree}: {error}") from error
+        except (ValueError, TypeError):
+            names, wanted = (
+                ", ".join(port.name for port in self.ports),
+                self.chunk_tree.unflatten([0] * len(self.ports)),
+            )
+            raise PulsifyError(
+                f"expected the streamed arguments only ({names}), as {_outline(wanted)}, but got {_outline(chunks)}."
+            ) from None
         arrays = [port.accept(x, on_host) for port, x in zip(self.ports, leaves, strict=True)]
         return arrays, self.length(arrays)
 
@@ -157,10 +180,12 @@ def _abstract(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, dtype, weak_type=getattr(x, "weak_type", False))
 
 
-def _port(x: Any, name: str, axis: Any, unit: int) -> Port:
-    if isinstance(axis, bool) or not hasattr(axis, "__index__") or not -len(x.shape) <= axis < len(x.shape):
-        raise PulsifyError(f"{name} has shape {x.shape} and no axis {axis!r}. Use in_axes=None if it is not streamed.")
+def _port(x: Any, name: str, given: Any, unit: int) -> Port:
+    axis = integer(given)
+    if axis is None or not -len(x.shape) <= axis < len(x.shape):
+        advice = "Use in_axes=None if it is not streamed."
+        raise PulsifyError(f"{name} has shape {x.shape} and no axis {brief(given)}. {advice}")
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) or not _kind(np.dtype(x.dtype)):
         raise PulsifyError(f"{name} has dtype {x.dtype}, which cannot be streamed.")
-    axis = operator.index(axis) % len(x.shape)
+    axis %= len(x.shape)
     return Port(name, axis, unit, (*x.shape[:axis], 0, *x.shape[axis + 1 :]), np.dtype(_abstract(x).dtype))

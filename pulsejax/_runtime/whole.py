@@ -23,7 +23,8 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
     if length < planned.plan.domain.shortest:
         results = planned.offline(weights, arrays)
     else:
-        planned.confirm(length)
+        with planned.settings.kept():
+            planned.confirm(length)
         program = planned.program(jax.default_backend(), True)
         if planned.whole is None:
             planned.whole = jax.jit(functools.partial(_scan, planned), static_argnums=(0, 1))

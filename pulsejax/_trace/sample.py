@@ -59,6 +59,8 @@ class Tracer:
         try:
             with _compat.substituted(SUBSTITUTES):
                 jaxpr, captured, out_tree = _compat.trace(lambda *args: self._fn(*args), self._avals(length))
+        except _compat.UnsupportedJax:
+            raise
         except Exception as error:
             summary = str(error).strip().partition("\n")[0]
             refusal = PulsifyError(

@@ -16,7 +16,7 @@ _LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "equinox", "flax", "haiku", "ei
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     roots = [path for name in _LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ())]
     if "-packages" not in file:
         roots.append(sysconfig.get_path("stdlib"))
@@ -32,7 +32,7 @@ class Source:
     @functools.cached_property
     def site(self) -> tuple[tuple[CodeType, int], ...]:
         """The user's calls that led here, innermost first."""
-        own = tuple(frame for frame in _compat.own_frames(self._stack) if _is_users(frame[0].co_filename))
+        own = tuple(frame for frame in _compat.own_frames(self._stack) if is_users(frame[0].co_filename))
         return own + (self._caller.site if self._caller else ())
 
     @functools.cached_property
@@ -45,7 +45,7 @@ class Source:
 
 def _first_of_users(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
     lines = (Line(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames)
-    return next((line for line in lines if _is_users(line.file)), None)
+    return next((line for line in lines if is_users(line.file)), None)
 
 
 def raising_line(error: BaseException) -> Line | None:

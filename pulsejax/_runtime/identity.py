@@ -1,0 +1,192 @@
+"""What tells one model's state from another's: what the model computes, and what each of its buffers holds.
+
+Nothing here depends on how JAX spells a program, on the order of a plan's values, or on the lowering.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax._runtime import trial
+from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.sketch import Sketch, as_bytes, distance, on_host, sketch
+from pulsejax._trace.graph import Graph
+from pulsejax._trace.run import is_key
+from pulsejax._version import __version__
+
+# Relative differences that count as rounding: under the versions and the platform of the saving, and under others.
+_WEIGHTS, _RESULTS = (1e-6, 1e-4), (1e-4, 1e-2)
+_DECISIONS = 0.1  # elsewhere, rounding may tip a few of the integers and booleans that come from floats
+_FLOOR = 1e-2
+
+
+class Weight(TypedDict):
+    type: str
+    is_argument: bool
+    content: Sketch | str  # integers and keys are never rounded, so they have a digest
+
+
+class Buffer(TypedDict):
+    kind: str
+    rate: int
+    delay: int
+    arrays: list[str]
+    content: Sketch | None
+
+
+class Identity(TypedDict):
+    """As JSON. A model that cannot be run on made-up input has no `length`, `results` or `content`, but a `program`."""
+
+    environment: str
+    inputs: list[list[Any]]
+    outputs: list[list[Any]]
+    weights: list[Weight]
+    length: int | None
+    results: list[Sketch]
+    program: str | None
+    buffers: list[Buffer]
+
+
+class Mismatch(Exception):
+    """Its text says what the other model has."""
+
+
+def identity(compiled: Compiled) -> Identity:
+    def make() -> Identity:
+        return _describe(compiled, trial.trial_length(compiled) if compiled.planned.takes_any_input else None)
+
+    return compiled.once("identity", make)
+
+
+def sources(compiled: Compiled, theirs: Identity) -> list[int]:
+    """For each of this model's buffers, which of theirs holds the same. Raises `Mismatch` for another model."""
+    ours = identity(compiled)
+    if ours["inputs"] != theirs["inputs"]:
+        raise Mismatch("other inputs or another pulse")
+    if ours["outputs"] != theirs["outputs"]:
+        raise Mismatch("other outputs or delays")
+    is_elsewhere = ours["environment"] != theirs["environment"]
+    _compare_weights(ours["weights"], theirs["weights"], _tolerance(_WEIGHTS, is_elsewhere))
+    if (ours["length"] is None) != (theirs["length"] is None):
+        raise Mismatch("other loops or callbacks")
+    if not is_elsewhere and ours["program"] != theirs["program"]:
+        raise Mismatch("another program")
+    if (length := theirs["length"]) is not None and length != ours["length"]:
+        longest = max(ours["length"] or 0, trial.MOST_PULSES * compiled.planned.plan.pulse)
+        if length > longest or length != compiled.planned.length_near(length):
+            raise Mismatch("other limits on the length")
+        with compiled.planned.settings.live():
+            ours = _describe(compiled, length)
+    floats = [v.dtype for eqn in compiled.planned.graph.walk() for v in eqn.outputs if _is_inexact(v.dtype)]
+    tolerance = max([_tolerance(_RESULTS, is_elsewhere), *(2 * float(jnp.finfo(dtype).eps) for dtype in set(floats))])
+    for output, a, b in zip(compiled.planned.plan.outputs, ours["results"], theirs["results"], strict=False):
+        may_tip = is_elsewhere and floats and not _is_inexact(output.dtype)
+        if distance(a, b) > (_DECISIONS if may_tip else tolerance):
+            raise Mismatch("other results on the same input")
+    return [_source(k, ours["buffers"], theirs["buffers"], tolerance) for k in range(len(ours["buffers"]))]
+
+
+def _tolerance(pair: tuple[float, float], is_elsewhere: bool) -> float:
+    here, elsewhere = pair
+    return elsewhere if is_elsewhere else here
+
+
+def _source(k: int, ours: Sequence[Buffer], theirs: Sequence[Buffer], tolerance: float) -> int:
+    def alike(buffers: Sequence[Buffer]) -> dict[int, float]:
+        """Those that hold what our buffer `k` does, and how far from it they are."""
+        fitting = {j: x for j, x in enumerate(buffers) if {**x, "content": None} == {**ours[k], "content": None}}
+        gaps = {j: distance(ours[k]["content"] or [0], x["content"] or [0]) for j, x in fitting.items()}
+        return {j: gap for j, gap in gaps.items() if gap <= tolerance}
+
+    candidates = alike(theirs)
+    if not candidates:
+        raise Mismatch("other buffers")
+    blur = 10 * min(candidates.values())
+    nearest = [j for j, gap in candidates.items() if gap <= blur]
+    twins = [j for j, gap in alike(ours).items() if gap <= blur]
+    if len(nearest) == len(twins):  # the trials cannot tell them apart, so they keep their order
+        return nearest[twins.index(k)]
+    # A plan now shares or repeats a buffer. That is safe to follow only if the trials put something in it.
+    content = ours[k]["content"]
+    if content is None or not any(content[1:]):
+        raise Mismatch("other buffers")
+    return nearest[0]
+
+
+def _compare_weights(ours: Sequence[Weight], theirs: Sequence[Weight], tolerance: float) -> None:
+    """The trials need not reach every weight, such as a row of an embedding.
+
+    JAX decides which closed-over arrays a trace holds, so one that only either side has proves nothing.
+    """
+
+    def is_same(a: Weight, b: Weight) -> bool:
+        x, y = a["content"], b["content"]
+        if a["type"] != b["type"] or isinstance(x, str) or isinstance(y, str):
+            return (a["type"], x) == (b["type"], y)
+        return distance(x, y) <= tolerance
+
+    only_ours = [a for a in ours if not any(is_same(a, b) for b in theirs)]
+    only_theirs = [b for b in theirs if not any(is_same(a, b) for a in ours)]
+    if any(a["type"] == b["type"] or (a["is_argument"] and b["is_argument"]) for a in only_ours for b in only_theirs):
+        raise Mismatch("other weights")
+
+
+def _describe(compiled: Compiled, length: int | None) -> Identity:
+    planned, plan = compiled.planned, compiled.planned.plan
+    trials = [] if length is None else trial.run_trials(compiled, length)
+    buffers = [
+        Buffer(
+            kind=kept.kind,
+            rate=plan.delays.rate(kept.value),
+            delay=plan.delays.delay[kept.value],
+            arrays=[_type(x.dtype, x.shape) for x in jax.tree.leaves(shapes)],
+            content=sketch((x for run in trials for x in run.buffers[k]), _FLOOR) if trials else None,
+        )
+        for k, (kept, shapes) in enumerate(plan.state_shapes.items())
+    ]
+    return Identity(
+        environment=f"pulsejax {__version__}, JAX {jax.__version__}, {compiled.solo.program.platform}",
+        inputs=[[port.axis, _type(port.dtype, port.sized(plan.pulse))] for port in planned.signature.ports],
+        outputs=[
+            [out.axis, out.rate, out.delay, _type(x.dtype, [n for n in x.shape if isinstance(n, int)])]
+            for out, x in zip(planned.outputs, plan.outputs, strict=True)
+        ],
+        weights=compiled.once("weights", lambda: list(_weights(planned.graph, compiled.originals))),
+        length=length,
+        results=[sketch(ys, _FLOOR) for ys in zip(*(run.outputs for run in trials), strict=True)],
+        program=None if trials else _program(planned.graph),
+        buffers=buffers,
+    )
+
+
+def _weights(graph: Graph, arguments: Sequence[jax.Array]) -> Iterator[Weight]:
+    used = {*graph.outputs, *(v for eqn in graph.eqns for v in eqn.inputs)}
+    given = [x for v, x in zip(graph.inputs, arguments, strict=False) if v in used]
+    closed_over = {id(x): x for x in _arrays(graph) if x.size > 1 or is_key(x.dtype)}
+    for is_argument, arrays in ((True, given), (False, list(closed_over.values()))):
+        for x in arrays:
+            content = sketch([on_host(x)]) if _is_inexact(x.dtype) else hashlib.sha256(as_bytes(x).data).hexdigest()
+            yield Weight(type=_type(x.dtype, x.shape), is_argument=is_argument, content=content)
+
+
+def _arrays(graph: Graph) -> list[Any]:
+    """The constants that are the same at every length."""
+    return [v.constant for v in graph.constants() if isinstance(v.constant, (np.ndarray, np.generic, jax.Array))]
+
+
+def _program(graph: Graph) -> str:
+    operations = sorted((eqn.name, [str(v.dtype) for v in eqn.outputs]) for eqn in graph.walk())
+    numbers = sorted(as_bytes(x).tobytes() for x in _arrays(graph) if x.size == 1)
+    return hashlib.sha256(repr((operations, numbers)).encode()).hexdigest()
+
+
+def _type(dtype: Any, shape: Sequence[int]) -> str:
+    return f"{dtype}{list(shape)}"
+
+
+def _is_inexact(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jnp.inexact)

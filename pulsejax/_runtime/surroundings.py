@@ -1,0 +1,75 @@
+"""What a function can read apart from its array arguments, so that a plan is not reused after that has changed."""
+
+import gc
+import operator
+import sys
+import types
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from pulsejax._trace.source import is_users
+
+_MOST_OBJECTS = 2**16
+_OPAQUE = (jax.Array, types.ModuleType, types.CodeType, types.FrameType)
+
+
+class Surroundings:
+    """The objects reachable from `roots`: by closures, containers, attributes, and the globals of the user's code."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self._objects = list(roots)  # held, so that none of their addresses is used again
+        self._checksums: dict[int, int] = {}
+        seen: set[int] = set()
+        for x in self._objects:  # which grows meanwhile
+            if len(self._objects) > _MOST_OBJECTS:
+                break
+            if id(x) not in seen:
+                seen.add(id(x))
+                self._objects += _parts(x)
+                if isinstance(x, np.ndarray) and x.flags.writeable and not x.dtype.hasobject:
+                    self._checksums[id(x)] = zlib.crc32(np.ravel(x, "K").view(np.uint8).data)
+
+    def is_same(self, earlier: "Surroundings") -> bool:
+        """True only if nothing has been replaced. Surroundings too large to list may always have changed."""
+        ours, theirs = self._objects, earlier._objects
+        return len(ours) == len(theirs) <= _MOST_OBJECTS and all(map(operator.is_, ours, theirs))
+
+    def was_overwritten(self, earlier: "Surroundings") -> bool:
+        """Whether a NumPy array changed in place. No trace can show that, since the plan holds the same array."""
+        return any(self._checksums.get(key, checksum) != checksum for key, checksum in earlier._checksums.items())
+
+
+def _parts(x: Any) -> list[Any]:
+    if isinstance(x, types.FunctionType):
+        parts = [x.__closure__, x.__defaults__, x.__kwdefaults__, *vars(x).values()]
+        return parts + _globals(x) if is_users(x.__code__.co_filename) else parts
+    if isinstance(x, _OPAQUE) or type(x).__module__.startswith(("pulsejax.", "logging")):
+        return []
+    if isinstance(x, type):
+        return [*vars(x).values(), *x.__bases__] if _is_users_class(x) else []
+    return [*x, *x.values()] if type(x) is dict else gc.get_referents(x)
+
+
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ == "__main__" or is_users(getattr(module, "__file__", None) or "<frozen>")
+
+
+def _globals(fn: types.FunctionType) -> list[Any]:
+    """The globals that `fn` names, and the attributes that it names of those which are the user's modules."""
+    names, codes = {}, [fn.__code__]
+    for code in codes:
+        names.update(dict.fromkeys(code.co_names))
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    found, scopes = [], [fn.__globals__]
+    for scope in scopes:
+        for x in (scope[name] for name in names if name in scope):
+            found.append(x)
+            is_users_module = isinstance(x, types.ModuleType) and is_users(vars(x).get("__file__") or "<frozen>")
+            if is_users_module and not any(vars(x) is other for other in scopes):
+                scopes.append(vars(x))
+    return found

@@ -1,0 +1,108 @@
+"""Open the files of format version 1, whose buffers come in the order of the plan that pulsejax 0.1 made.
+
+When plans come to keep something else, `layout` must go on describing the old buffers, and `migrated` converts them.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax._plan.constants import evaluate_constants
+from pulsejax._plan.ops import Argument, Literal
+from pulsejax._plan.plan import Plan
+from pulsejax._plan.values import Value, ancestors
+from pulsejax._runtime.identity import Mismatch
+from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.sketch import as_bytes
+
+_ARITHMETIC = frozenset(
+    """abs argmax argmin conv_general_dilated cos cummax cummin cumsum dot_general erf exp fft log logistic reduce_max
+    reduce_min reduce_window_max reduce_window_sum rsqrt scan sin sort sqrt tanh top_k""".split()
+)
+_MOST_GUESSES, _MOST_BYTES_HASHED = 4096, 2**33
+
+
+class Buffer(NamedTuple):
+    """One array of the file. A carry of several arrays has one for each."""
+
+    kind: str
+    rate: int
+    delay: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def layout(plan: Plan) -> list[Buffer]:
+    """The arrays that version 1 kept for this model, in its order."""
+    return [
+        Buffer(kept.kind, plan.delays.rate(kept.value), plan.delays.delay[kept.value], x.shape, x.dtype)
+        for kept, shapes in plan.state_shapes.items()
+        for x in jax.tree.leaves(shapes)
+    ]
+
+
+def migrated(plan: Plan, buffers: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    """`state.buffers`, from the arrays that `layout` lists."""
+    return jax.tree.unflatten(jax.tree.structure(tuple(plan.state_shapes.values())), buffers)
+
+
+def read_buffers(
+    planned: Planned,
+    weights: Sequence[jax.Array],
+    digests: Mapping[str, str],
+    read: Callable[[int, tuple[int, ...], np.dtype], np.ndarray],
+) -> tuple[Any, ...]:
+    """`state.buffers` from a file with these digests. Raises `Mismatch` if another model wrote it."""
+    plan, buffers = planned.plan, layout(planned.plan)
+    ports = [(port.axis, port.unit * plan.pulse, port.shape, port.dtype.name) for port in planned.signature.ports]
+    outputs = [(out.axis, out.rate, out.delay) for out in planned.outputs]
+    if digests["inputs"] != _digest(ports):
+        raise Mismatch("other inputs or another pulse")
+    if digests["state"] != _digest([*outputs, *((*x[:-1], x.dtype.name) for x in buffers)]):
+        raise Mismatch("other delays or buffers")
+    if digests["weights"] not in _weight_digests(planned, weights):
+        raise Mismatch("other weights")
+    # Another JAX spells the same function with other primitives.
+    if any(name.startswith(f"program under JAX {jax.__version__},") for name in digests):
+        if digests["operations"] != _digest(sorted({eqn.name for eqn in planned.graph.walk()} & _ARITHMETIC)):
+            raise Mismatch("other operations")
+    return migrated(plan, [read(k, x.shape, x.dtype) for k, x in enumerate(buffers)])
+
+
+def _weight_digests(planned: Planned, weights: Sequence[jax.Array]) -> Iterator[str]:
+    """What version 1 may have recorded: a digest of the weights that its plan used, in order.
+
+    It folded some arithmetic on positions into formulas, and then used none of the constants in it. So each choice
+    of those is left out in turn, as are constants that the planner made itself. Any other weight must be there.
+    """
+    values = planned.plan.values
+    stored = [x for x in values if not x.timed and (isinstance(x.op, Argument) or _is_float_array(x))]
+    arrays = dict(zip(stored, evaluate_constants(stored, weights), strict=True))
+    positional = set(ancestors([x for x in values if x.timed and not x.data]))
+    traced = {id(v.constant) for v in planned.graph.constants()}
+    optional = [x for x in stored if x in positional or (isinstance(x.op, Literal) and id(x.op.array) not in traced)]
+    counts = sorted(range(len(optional) + 1), key=lambda count: min(count, len(optional) - count))
+    choices = itertools.chain.from_iterable(itertools.combinations(optional, count) for count in counts)
+    affordable = _MOST_BYTES_HASHED // (1 + sum(x.size * x.dtype.itemsize for x in arrays.values()))
+    for left_out in itertools.islice(choices, max(min(affordable, _MOST_GUESSES), 2)):
+        yield _digest(array for x, array in arrays.items() if x not in left_out)
+
+
+def _is_float_array(x: Value) -> bool:
+    return isinstance(x.op, Literal) and x.op.array.size > 1 and jnp.issubdtype(x.op.array.dtype, jnp.inexact)
+
+
+def _digest(items: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        if isinstance(item, (np.ndarray, jax.Array)):
+            digest.update(repr(item.shape).encode())
+            digest.update(as_bytes(item).data)
+        else:
+            digest.update(repr(item).encode())
+    return digest.hexdigest()
