@@ -16,6 +16,8 @@ Source = str | os.PathLike[str]
 Config = dict[str, Any]
 Weights = dict[str, jax.Array]
 
+INDEX = "model.safetensors.index.json"
+
 
 class CheckpointError(Exception):
     """A checkpoint cannot be found or used. The message is one line."""
@@ -41,10 +43,28 @@ def load(source: Source, model_type: str | None = None) -> tuple[Config, Weights
     config = read_json(locate(source, ["config.json"]) / "config.json")
     if model_type not in (None, config.get("model_type")):
         raise CheckpointError(f"{source} holds a model of type {config.get('model_type')!r}, not {model_type!r}.")
-    files = sorted(locate(source, ["model*.safetensors"]).glob("model*.safetensors"))
-    if not files:
-        raise CheckpointError(f"{source} has no model.safetensors.")
-    return config, {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+    weights: Weights = {}
+    for file in _tensor_files(source):
+        tensors = read_tensors(file)
+        if repeated := weights.keys() & tensors.keys():
+            raise CheckpointError(f"{file} holds {min(repeated)!r}, and so does another shard.")
+        weights |= tensors
+    return config, weights
+
+
+def _tensor_files(source: Source) -> list[Path]:
+    """model.safetensors, or else the shards that its index lists. Variants such as model_ema are other weights."""
+    folder = locate(source, ["model.safetensors", INDEX])
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / INDEX).exists():
+        raise CheckpointError(f"{source} has no model.safetensors, and no {INDEX}.")
+    places = read_json(folder / INDEX).get("weight_map")
+    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not shards or any(Path(shard).name != shard for shard in shards):
+        raise CheckpointError(f"cannot read {folder / INDEX}: its weight_map must name files in the same folder.")
+    folder = locate(source, shards)
+    return [folder / shard for shard in shards]
 
 
 def read_json(path: Path) -> Config:
@@ -58,6 +78,10 @@ def read_tensors(path: Path) -> Weights:
     try:
         # One tensor at a time and no memory map, so that only the result stays in memory.
         with safetensors.safe_open(path, "numpy", backend="pread") as file:
+            for name in file.keys():
+                # Such weights mean nothing without the scales that their quantiser stored beside them.
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
+                    raise CheckpointError(f"{path} holds {name!r} as {dtype}: use a checkpoint that is not quantised.")
             return {name: _on_device(file.get_tensor(name)) for name in file.keys()}
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"cannot read {path}: {first_line(error)}") from error

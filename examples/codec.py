@@ -1,7 +1,10 @@
 """Encode a recording with Mimi and decode it again, 80 ms at a time."""
 
 import argparse
+import contextlib
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import audio
@@ -23,16 +26,16 @@ def bind_decoder(config: Config, weights: Weights) -> Model:
     return pulsify(partial(mimi.decode, config), pulse=1, in_axes=(None, 0)).bind(weights, codes)
 
 
-def round_trip(encoder: Model, decoder: Model, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The codes and the decoded samples. Each pulse passes through both streams before the next one arrives."""
-    sender, receiver, pulse = encoder.stream(), decoder.stream(), decoder.out_pulse
-    codes, decoded = [], []
-    for start in tqdm(range(0, len(samples), pulse), unit="pulse"):
-        codes.append(sender.push(samples[start : start + pulse]))
-        decoded.append(receiver.push(codes[-1]))
-    codes.append(sender.close())
-    decoded += [receiver.push(codes[-1]), receiver.close()]
-    return np.concatenate(codes), np.concatenate(decoded)[: len(samples)]
+def round_trip(encoder: Model, decoder: Model, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each pulse's codes and decoded samples. It passes through both streams before the next one arrives."""
+    sender, receiver, owed = encoder.stream(), decoder.stream(), 0
+    for piece in tqdm(audio.pieces(blocks, decoder.out_pulse), unit=" pulses"):
+        codes = sender.push(piece)
+        decoded = receiver.push(codes)
+        owed += len(piece) - len(decoded)
+        yield codes, decoded
+    codes = sender.close()
+    yield codes, np.concatenate([receiver.push(codes), receiver.close()])[:owed]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -50,13 +53,18 @@ def main(argv: list[str] | None = None) -> None:
         if not 1 <= args.codebooks <= config["num_quantizers"]:
             raise SystemExit(f"--codebooks must be from 1 to {config['num_quantizers']}, not {args.codebooks}.")
         config["num_quantizers"] = args.codebooks
-    samples, rate = audio.read(args.input, config["sampling_rate"])
-    if not len(samples):
-        raise SystemExit(f"{args.input} holds no samples.")
-    codes, decoded = round_trip(bind_encoder(config, weights), bind_decoder(config, weights), samples)
-    audio.write(args.output, decoded, rate)
-    bit_rate = codes.shape[1] * math.log2(config["codebook_size"]) * rate / mimi.frame_size(config)
-    print(f"{args.output}: {len(decoded) / rate:.2f} s from {len(codes)} frames of codes at {bit_rate:.0f} bit/s")
+    rate, frames, samples = config["sampling_rate"], 0, 0
+    with contextlib.ExitStack() as output, audio.reading(args.input) as recording:
+        append = output.enter_context(audio.writing(args.output, rate, 1, recording.subtype))
+        blocks = filter(len, recording.mono(rate))
+        if (first := next(blocks, None)) is None:
+            raise SystemExit(f"{args.input} holds no samples.")
+        encoder, decoder = bind_encoder(config, weights), bind_decoder(config, weights)
+        for codes, decoded in round_trip(encoder, decoder, itertools.chain([first], blocks)):
+            append(decoded)
+            frames, samples = frames + len(codes), samples + len(decoded)
+    bit_rate = config["num_quantizers"] * math.log2(config["codebook_size"]) * rate / mimi.frame_size(config)
+    print(f"{samples / rate:.2f} s from {frames} frames of codes at {bit_rate:.0f} bit/s")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """Suppress steady noise in a recording. The suppressor is written offline, and streamed in 10 ms pieces."""
 
 import argparse
+import contextlib
 import functools
+import itertools
 import time
+from collections.abc import Callable, Iterable
 
 import audio
 import jax
@@ -89,37 +92,53 @@ def decibels(signal: np.ndarray, noise: np.ndarray) -> float:
     return float(10 * np.log10(np.mean(signal**2) / np.mean(noise**2)))
 
 
+def run(blocks: Iterable[np.ndarray], rate: int, channels: int, emit: Callable[[np.ndarray], None]) -> str:
+    """Stream the samples, hand each cleaned piece to `emit`, and describe the run."""
+    model, hop = bind(rate, channels), piece_size(rate)
+    stream, frames, elapsed = model.stream(), 0, 0.0
+    for piece in audio.pieces(blocks, hop):
+        began = time.perf_counter()
+        cleaned = stream.push(piece)
+        frames, elapsed = frames + len(piece), elapsed + time.perf_counter() - began
+        emit(cleaned)
+    emit(stream.close())
+    return (
+        f"audio: {frames / rate:.2f} s at {rate} Hz, {channels} channel(s)\n"
+        f"latency: {1000 * (hop + model.delay) / rate:.0f} ms, the {1000 * hop / rate:.0f} ms piece included\n"
+        f"real-time factor: {elapsed * rate / frames:.4f}"
+    )
+
+
+def run_file(source: str, target: str | None) -> None:
+    # The input is closed before the output takes its name, since the two may be one file.
+    with contextlib.ExitStack() as output, audio.reading(source) as recording:
+        blocks, rate, channels = recording.blocks(), recording.rate, recording.channels
+        if (first := next(blocks, None)) is None:
+            raise SystemExit(f"{source} holds no samples")
+        append = output.enter_context(audio.writing(target, rate, channels, recording.subtype))
+        report = run(itertools.chain([first], blocks), rate, channels, append)
+    print(report)
+
+
+def demonstrate(rate: int = 16_000) -> None:
+    clean = synthetic.voice(5 * rate, rate)[:, None]
+    noisy, pieces = clean + synthetic.noise(clean.shape, 0.05), []
+    print(run([noisy], rate, 1, pieces.append))
+    cleaned, offline = np.concatenate(pieces), jax.jit(denoise_channels, static_argnames="rate")(noisy, rate)
+    print(f"largest difference from offline: {np.abs(cleaned - offline).max():.1e}")
+    before, after = decibels(clean, noisy - clean), decibels(clean, cleaned - clean)
+    print(f"signal to noise: {before:.1f} dB before, {after:.1f} dB after")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("input", nargs="?", help="a recording (default: a synthetic voice in white noise)")
     parser.add_argument("output", nargs="?", help="where to save the result")
     args = parser.parse_args(argv)
-
     if args.input is None:
-        rate = 16_000
-        clean = synthetic.voice(5 * rate, rate)[:, None]
-        noisy = clean + synthetic.noise(clean.shape, 0.05)
+        demonstrate()
     else:
-        noisy, rate = audio.read_channels(args.input)
-        if not len(noisy):
-            raise SystemExit(f"{args.input} holds no samples")
-
-    model, hop = bind(rate, noisy.shape[1]), piece_size(rate)
-    stream, began = model.stream(), time.perf_counter()
-    pieces = [stream.push(noisy[start : start + hop]) for start in range(0, len(noisy), hop)]
-    cleaned = np.concatenate([*pieces, stream.close()])
-    elapsed, duration = time.perf_counter() - began, len(noisy) / rate
-    if args.output is not None:
-        audio.write(args.output, cleaned, rate)
-
-    offline = jax.jit(denoise_channels, static_argnames="rate")(noisy, rate)
-    print(f"audio: {duration:.2f} s at {rate} Hz, {noisy.shape[1]} channel(s)")
-    print(f"latency: {1000 * (hop + model.delay) / rate:.0f} ms, the {1000 * hop / rate:.0f} ms piece included")
-    print(f"real-time factor: {elapsed / duration:.4f}")
-    print(f"largest difference from offline: {np.abs(cleaned - offline).max():.1e}")
-    if args.input is None:
-        before, after = decibels(clean, noisy - clean), decibels(clean, cleaned - clean)
-        print(f"signal to noise: {before:.1f} dB before, {after:.1f} dB after")
+        run_file(args.input, args.output)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import time
 
 import audio
@@ -54,15 +55,15 @@ def run_device(rate: int, seconds: float) -> Callback:
 
 def run_file(source: str, target: str | None) -> Callback:
     """Call back as a device would, without waiting. Silence follows the recording until all of it has played."""
-    samples, rate = audio.read_channels(source)
-    callback = Callback(rate, samples.shape[1])
-    block, length = callback.block, len(samples) + len(callback.queue)
-    heard = np.pad(samples, ((0, len(callback.queue) + -length % block), (0, 0)))
-    played = np.empty_like(heard)
-    for start in range(0, length, block):
-        callback(heard[start : start + block], played[start : start + block], block, None, None)
-    if target is not None:
-        audio.write(target, played[:length], rate)
+    with contextlib.ExitStack() as output, audio.reading(source) as recording:
+        play = output.enter_context(audio.writing(target, recording.rate, recording.channels, recording.subtype))
+        callback = Callback(recording.rate, recording.channels)
+        blocks = itertools.chain(recording.blocks(), [np.zeros_like(callback.queue)])
+        for piece in audio.pieces(blocks, callback.block):
+            heard = np.pad(piece, ((0, callback.block - len(piece)), (0, 0)))
+            played = np.empty_like(heard)
+            callback(heard, played, callback.block, None, None)
+            play(played[: len(piece)])
     return callback
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import audio
+import files
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,10 +136,8 @@ def main(argv: list[str] | None = None) -> None:
     if not seconds:
         raise SystemExit(f"{args.audio} is shorter than one segment of {SEGMENT / RATE:g} s")
     if args.save is not None:
-        try:
-            np.savez(args.save, **params)
-        except OSError as error:
-            raise SystemExit(f"cannot write {args.save}: {error.strerror}") from None
+        with files.replacing(args.save.removesuffix(".npz") + ".npz") as scratch:
+            np.savez(scratch, **params)
 
 
 if __name__ == "__main__":

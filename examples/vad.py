@@ -15,11 +15,11 @@ LONGEST_PAUSE = 0.1  # seconds
 SHORTEST_SPEECH = 0.25
 
 
-def probabilities(model: pulsejax.Model, wave: np.ndarray) -> Iterator[float]:
+def probabilities(model: pulsejax.Model, blocks: Iterable[np.ndarray]) -> Iterator[float]:
     """Each frame's probability of speech, as soon as its samples have been pushed."""
     stream = model.stream()
-    for start in range(0, len(wave), silero.PULSE):
-        yield from stream.push(wave[start : start + silero.PULSE]).tolist()
+    for piece in audio.pieces(blocks, silero.PULSE):
+        yield from stream.push(piece).tolist()
     yield from stream.close().tolist()
 
 
@@ -50,14 +50,13 @@ def main(argv: list[str] | None = None) -> None:
     if not 0 < args.threshold < 1:
         raise SystemExit(f"--threshold must be between 0 and 1, not {args.threshold}")
 
-    wave, rate = audio.read(args.audio, silero.RATE)
-    model = silero.bind(silero.load(args.weights))
-    duration, speech = len(wave) / rate, 0.0
-    for start, end in segments(probabilities(model, wave), args.threshold):
-        end = min(end, duration)  # the last frame may be partial
-        speech += end - start
-        print(f"{start:8.2f} s to {end:8.2f} s", flush=True)
-    print(f"{speech:.2f} s of speech in {duration:.2f} s")
+    with audio.reading(args.audio) as recording:
+        model, speech = silero.bind(silero.load(args.weights)), 0.0
+        for start, end in segments(probabilities(model, recording.mono(silero.RATE)), args.threshold):
+            end = min(end, recording.frames / recording.rate)  # the last frame may be partial
+            speech += end - start
+            print(f"{start:8.2f} s to {end:8.2f} s", flush=True)
+    print(f"{speech:.2f} s of speech in {recording.frames / recording.rate:.2f} s")
 
 
 if __name__ == "__main__":

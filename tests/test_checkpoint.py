@@ -1,3 +1,4 @@
+import json
 import socket
 from functools import partial
 
@@ -22,8 +23,34 @@ def refusal(*args):
     return str(caught.value)
 
 
+def shard(folder, second, listed="model-2.safetensors"):
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    save_file(second, folder / "model-2.safetensors")
+    (folder / checkpoint.INDEX).write_text(json.dumps({"weight_map": {"a.w": "model-1.safetensors", "c": listed}}))
+
+
+def test_a_variant_beside_the_weights_is_left_alone(folder):
+    for name in ("model_ema.safetensors", "model.fp16.safetensors"):
+        save_file({"a.w": np.zeros(2, np.float32)}, folder / name)
+    assert checkpoint.load(folder)[1]["a.w"].tolist() == [1.5, -2]
+
+
+@pytest.mark.parametrize(
+    ("second", "listed", "message"),
+    [
+        ({"a.w": np.zeros(2)}, "model-2.safetensors", "so does another shard"),
+        ({"c": np.zeros(2)}, "model-3.safetensors", "cannot read"),
+        ({"c": np.zeros(2)}, "../model-2.safetensors", "in the same folder"),
+        ({"c": np.zeros(2, jnp.float8_e4m3fn)}, "model-2.safetensors", "'c' as F8_E4M3"),
+    ],
+)
+def test_shards_that_do_not_fit(folder, second, listed, message):
+    shard(folder, second, listed)
+    assert message in refusal(folder)
+
+
 def test_floats_become_float32_and_shards_are_joined(folder):
-    save_file({"c": np.float16([0.25])}, folder / "model-00002.safetensors")
+    shard(folder, {"c": np.float16([0.25])})
     config, weights = checkpoint.load(folder, "toy")
     assert config == {"model_type": "toy"}
     found = {name: (x.dtype, x.tolist()) for name, x in weights.items()}

@@ -2,7 +2,6 @@ import re
 import sys
 import types
 
-import audio
 import denoise
 import jax
 import microphone
@@ -61,12 +60,14 @@ def test_runs_without_arguments(capsys):
     ("name", "subtype", "rate", "channels", "length"),
     [("in.flac", "PCM_24", 22_050, 2, 15_001), ("in.wav", "FLOAT", 48_000, 1, 3)],
 )
-def test_file_keeps_its_rate_channels_and_length(tmp_path, name, subtype, rate, channels, length):
+def test_file_cleaned_in_place_keeps_its_rate_channels_length_and_format(
+    tmp_path, name, subtype, rate, channels, length
+):
     noisy, _ = noisy_voice(length, rate, channels)
     soundfile.write(tmp_path / name, noisy, rate, subtype)
-    denoise.main([str(tmp_path / name), str(tmp_path / "out.wav")])
-    cleaned, out_rate = audio.read_channels(tmp_path / "out.wav")
-    assert (out_rate, cleaned.shape) == (rate, noisy.shape)
+    denoise.main([str(tmp_path / name), str(tmp_path / name)])
+    cleaned, out_rate = soundfile.read(tmp_path / name, always_2d=True)
+    assert (out_rate, cleaned.shape, soundfile.info(tmp_path / name).subtype) == (rate, noisy.shape, subtype)
     np.testing.assert_allclose(cleaned[:, -1:], offline(noisy[:, -1:], rate), atol=1e-4)
 
 
@@ -87,25 +88,11 @@ def test_bad_input_gets_one_line(tmp_path, make, message):
         denoise.main([str(tmp_path / "in.wav")])
 
 
-@pytest.mark.parametrize(("name", "message"), [("out.txt", "extension"), ("absent/out.wav", "no such folder")])
-def test_bad_output_gets_one_line(tmp_path, name, message):
-    with pytest.raises(SystemExit, match=message):
-        audio.write(tmp_path / name, np.zeros(4), 8000)
-
-
-def test_reading_mixes_down_and_resamples(tmp_path):
-    tone = lambda rate: np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
-    soundfile.write(tmp_path / "in.flac", tone(44_100)[:, None] * [0.2, 0.6], 44_100, "PCM_24")
-    samples, rate = audio.read(tmp_path / "in.flac", 16_000)
-    assert (rate, samples.dtype) == (16_000, np.float32)
-    np.testing.assert_allclose(samples[200:-200], 0.4 * tone(16_000)[200:-200], atol=1e-4)
-
-
 def test_microphone_stand_in_plays_the_offline_result_late(tmp_path):
     noisy, _ = noisy_voice(6001, 8000, channels=2)
     soundfile.write(tmp_path / "in.wav", noisy, 8000, "FLOAT")
     microphone.main([str(tmp_path / "in.wav"), str(tmp_path / "out.wav")])
-    played, _ = audio.read_channels(tmp_path / "out.wav")
+    played, _ = soundfile.read(tmp_path / "out.wav")
     expected = offline(np.pad(noisy, ((0, 400), (0, 0))), 8000)[: len(noisy)]
     np.testing.assert_allclose(played, np.pad(expected, ((320, 0), (0, 0))), atol=1e-4)
 

@@ -141,7 +141,8 @@ def compare_with_transformers(source, samples):
 
     config, weights = mimi.load(source)
     assert len(samples) > config["sliding_window"] * mimi.frame_size(config) / mimi.LATENT_STRIDE
-    codes, decoded = codec.round_trip(codec.bind_encoder(config, weights), codec.bind_decoder(config, weights), samples)
+    pulses = codec.round_trip(codec.bind_encoder(config, weights), codec.bind_decoder(config, weights), [samples])
+    codes, decoded = map(np.concatenate, zip(*pulses))
     reference, batch = transformers.MimiModel.from_pretrained(source), torch.tensor(samples)[None, None]
     with torch.no_grad():
         latents = reference.encoder(batch).latents

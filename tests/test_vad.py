@@ -102,5 +102,5 @@ def test_matches_sileros_onnx_model():
     assert min(expected) < 0.1 < 0.9 < max(expected)
 
     weights = silero.load()
-    np.testing.assert_allclose(list(vad.probabilities(silero.bind(weights), wave)), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(list(vad.probabilities(silero.bind(weights), [wave])), expected, rtol=0, atol=1e-4)
     np.testing.assert_allclose(jax.jit(silero.speech_probability)(weights, wave), expected, rtol=0, atol=1e-4)
