@@ -94,3 +94,34 @@ def test_a_numpy_matrix_is_described_for_every_length(build):
     pattern = describe([build(n) for n in lengths], (T, T), Fitter(lengths, 8))
     assert set(expr.leaves(pattern.formula)) <= {x.atom for x in (T, *coordinates((T, T)))}
     assert all(pattern.gives(build(n), (T, T), n) for n in (5, 200))
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.eye(2, dtype=bool),
+        np.arange(300).astype(np.int8),
+        np.arange(4000).astype(np.float16),
+        np.array([2**63 + 1, 2**63 + 2, 2**63 + 1], np.uint64),
+        -np.arange(9.0),
+        -1e9 * np.tri(9),
+        np.array([0.0, -0.0, np.nan] * 4),
+        np.arange(9) + 0j,
+        np.array([1j, 2, np.nan] * 4),
+    ],
+)
+def test_a_pattern_equals_its_array_before_any_cast(array):
+    pattern = describe([array], array.shape, Fitter([0], 1))
+    if array.dtype == np.float16:  # it rounds from 2,049 on
+        assert pattern is None
+        return
+    rendered = pattern.render(array.shape, array.shape, 0)
+    np.testing.assert_array_equal(rendered, array)
+    np.testing.assert_array_equal(np.signbit(rendered.real), np.signbit(array.real))
+
+
+def test_a_complex_number_that_follows_the_length_is_described():
+    lengths = [64, 57, 63, 41]
+    pattern = describe([np.array(n, np.complex64) for n in lengths], (), Fitter(lengths, 8))
+    assert pattern.formula is T and pattern.gives(np.array(2**30 + 1, np.complex64), (), 2**30 + 1)
+    assert not pattern.gives(np.array(9 + 1j, np.complex64), (), 9)

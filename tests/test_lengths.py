@@ -102,9 +102,44 @@ def test_a_function_that_changes_on_long_inputs_gets_max_length():
     assert pulsify(lambda x: x * (2 if len(x) > 5000 else 3), 4).bind(X).max_length == 5000
 
 
+def test_a_cut_after_ten_minutes_of_audio_is_found():
+    assert pulsify(lambda x: 2 * x[: 48_000 * 600], 480).bind(X).max_length == 48_000 * 600
+
+
 def test_a_branch_on_one_length_is_caught_by_the_whole_call():
-    with pytest.raises(PulsifyError, match="at length 26"):
-        pulsify(lambda x: x + (len(x) == 26), 4)(X)
+    pulsed = pulsify(lambda x: x + (len(x) == 22), 4)
+    pulsed(X)
+    with pytest.raises(PulsifyError, match="at length 22"):
+        pulsed(X[:22])
+
+
+def test_bind_checks_the_examples_own_length():
+    assert pulsify(lambda x: x + (len(x) == 26), 4).bind(X).min_length == 27
+    with pytest.raises(PulsifyError, match=r"(?s)example's length.*len\(x\) == 2600"):
+        pulsify(lambda x: x + (len(x) == 2600), 4).bind(normal(2600, 4))
+
+
+@pytest.mark.parametrize("example", [26, 5000])
+@pytest.mark.parametrize(
+    "pad", [lambda x, n: jnp.pad(x, ((0, n), (0, 0))), lambda x, n: jnp.concatenate([x, jnp.zeros((n, 4))])]
+)
+def test_a_function_that_pads_short_clips_streams_long_ones(pad, example):
+    def fn(x):
+        return jnp.cumsum(pad(x, 1000 - len(x)) if len(x) < 1000 else x, 0)
+
+    model = pulsify(fn, 4).bind(normal(example, 4))
+    assert (model.min_length, model.max_length, model.out_axes) == (1000, None, 0)
+
+
+def test_a_numpy_mask_streams_as_far_as_it_was_checked():
+    def fn(x):
+        return attend(x, np.triu(np.tril(np.ones((len(x), len(x)), bool)), -3))
+
+    model = pulsify(fn, 4).bind(X)
+    assert model.max_length == 2048
+    with pytest.raises(PulsifyError, match=r"(?s)max_length=2048.*outside JAX.*jax\.numpy") as refusal:
+        model.stream().push(normal(2052, 4))
+    assert refusal.value.lines
 
 
 def test_a_numpy_table_needs_max_length():

@@ -1,11 +1,72 @@
 """The merged graph, and what is kept beside it."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from pulsejax import PulsifyError
 from pulsejax._trace.graph import same_param
 from pulsejax._trace.match import matches
 from pulsejax._trace.sample import Sampler, Tracer
+
+
+def sampled(fn, pulse=4, max_length=None, dtype=np.float32):
+    """The first regime's domain, or the refusal, and the lengths that were traced for it."""
+    lengths = []
+
+    def avals(length):
+        lengths.append(length)
+        return [jax.ShapeDtypeStruct((length,), dtype)]
+
+    try:
+        _, domain = next(Sampler(Tracer(fn, avals), pulse, 1, max_length, 20).regimes())
+    except PulsifyError as refusal:
+        return refusal, lengths
+    return domain, lengths
+
+
+def test_large_graphs_get_the_same_checks_as_small_ones():
+    def deep(x):
+        for _ in range(300):
+            x = jax.lax.neg(x)
+        return x
+
+    (domain, small), (_, large) = sampled(jax.lax.neg), sampled(deep)
+    assert (domain.shortest, domain.longest, domain.limit) == (1, np.inf, None)
+    assert {n for n in small if n < 3000} == {n for n in large if n < 3000}
+    assert len(small) < 36 and min(max(small), max(large)) > 2**30
+
+
+@pytest.mark.parametrize(("pulse", "max_length", "longest"), [(256, None, 2048), (1, 32768, 4096)])
+def test_a_numpy_mask_is_never_built_past_its_budget(pulse, max_length, longest):
+    def fn(x):
+        assert len(x) <= longest
+        return jnp.where(np.tri(len(x), dtype=bool), x, 0).sum(1)
+
+    domain, lengths = sampled(fn, pulse, max_length)
+    assert domain.longest == max(lengths) == longest
+    assert "np.tri" in domain.limit.line.text and "jax.numpy" in domain.limit.advice
+
+
+def test_running_out_of_memory_ends_the_domain_without_a_search():
+    def fn(x):
+        if len(x) > 10**6:
+            raise MemoryError
+        return x
+
+    domain, lengths = sampled(fn)
+    assert domain.longest == sorted(lengths)[-2] < 10**4 and "MemoryError" in domain.limit.line.text
+
+
+def test_a_python_loop_over_time_is_refused_from_short_traces():
+    refusal, lengths = sampled(lambda x: jnp.stack([x[t] for t in range(len(x))]), pulse=4096)
+    assert "lax.scan" in refusal.advice and max(lengths) <= 1024
+
+
+def test_a_half_precision_ramp_holds_only_while_it_is_exact():
+    domain, _ = sampled(lambda x: x + np.arange(len(x)).astype(np.float16), dtype=np.float16)
+    assert domain.longest == 2049
 
 
 def test_a_custom_derivative_keeps_a_bounded_set_of_witnesses():

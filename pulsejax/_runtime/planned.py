@@ -239,6 +239,8 @@ class Planned:
         plan, unit = self.plan, self.unit
         if flags & Flag.TOO_LONG:
             problem = f"{what} would run past max_length={int(plan.longest) * unit}."
+            if (limit := plan.domain.limit) and plan.longest == plan.domain.longest:
+                return f"{problem} {limit.cause}", Reason.INPUT, [limit.line], limit.advice
             return problem, Reason.INPUT, [], "Close the stream and start another, or bind with a larger limit."
         if flags & Flag.BAD_LENGTH:
             rests = " or ".join(str(r * unit) for r in plan.domain.remainders)

@@ -19,7 +19,7 @@ _RECENT_WITNESSES = 4
 _recording = threading.Lock()
 
 
-def same_array(a: Any, b: Any) -> bool:
+def same_array(a: np.ndarray | jax.Array, b: np.ndarray | jax.Array) -> bool:
     if a is b:
         return True
     if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer) or (a.dtype, a.size) != (b.dtype, b.size):
@@ -62,11 +62,18 @@ def matches(merged: Graph, traced: Graph, length: int) -> Match | None:
     return Match(length, matcher.witnesses) if is_same else None
 
 
+def first_difference(merged: Graph, traced: Graph, length: int) -> Eqn | None:
+    """The equation of `merged` at which, going back from the outputs, the two graphs are first seen to differ."""
+    matcher = _Matcher(length)
+    return None if matcher.graphs(merged, traced) else matcher.place
+
+
 class _Matcher:
     def __init__(self, length: int) -> None:
         self.length = length
         self.sizes: dict[Expr, int] = {}
         self.witnesses: dict[Eqn, JaxprEqn] = {}
+        self.place: Eqn | None = None  # what makes the value that is being compared, or else what reads it
 
     def number(self, e: Any) -> Any:
         if not isinstance(e, Expr):
@@ -106,10 +113,11 @@ class _Matcher:
         if len(merged.outputs) != len(traced.outputs):
             return False
         inputs = set(zip(merged.inputs, traced.inputs, strict=True))
-        pending = list(zip(merged.outputs, traced.outputs, strict=True))
+        pending = [(a, b, self.place) for a, b in zip(merged.outputs, traced.outputs, strict=True)]
         compared = set()
         while pending:
-            a, b = pending.pop()
+            a, b, reader = pending.pop()
+            self.place = a.eqn or reader
             shape, other = self.shape(a), self.shape(b)
             if a.dtype != b.dtype or (shape != other and (math.prod(shape), math.prod(other)) != (1, 1)):
                 return False
@@ -129,7 +137,7 @@ class _Matcher:
                     return False
                 if a.eqn.has_custom_derivative:
                     self.witnesses[a.eqn] = b.eqn.original
-                pending += zip(ours, theirs, strict=True)
+                pending += [(x, y, a.eqn) for x, y in zip(ours, theirs, strict=True)]
         return True
 
     def constants(self, a: Var, b: Var) -> bool:
