@@ -146,6 +146,8 @@ class Sampler:
                 break
             domain = self._remainders(top, failing, domain)
         graph = self._refine(lengths[:_FITTED], lengths[_FITTED : _FITTED + 1], domain)
+        if self._traces.drop_needless_stand_ins(graph):
+            return self._regime(scale)
         shortest = ends.shortest(self._traces, graph, domain, min(lengths[:_FITTED]), self._example)
         if shortest > (self._max_length or INF):
             raise PulsifyError(f"the function does not run at any length up to max_length={self._max_length}.")

@@ -1,5 +1,6 @@
 """Stand-ins, during tracing, for library functions whose program changes shape with the length."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,25 +9,31 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pulsejax._errors import Line
+from pulsejax._trace.graph import Graph
+from pulsejax._trace.prefixes import counting_scan
+from pulsejax._trace.source import calling_line
+
+_TREE_SCAN = inspect.unwrap(lax.associative_scan)
+_STAND_IN = "associative_scan_by_counter"
+
+# The user's lines whose associative scans keep JAX's tree. It is part of jit's cache key, and is set per thread.
+tree_lines = jax.make_user_context(frozenset())
+
 
 def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     """The same prefixes, one after another rather than by a tree whose depth depends on the length."""
-    leaves, tree = jax.tree.flatten(elems)
-    axis %= jnp.ndim(leaves[0])
-    leaves = [jnp.moveaxis(jnp.asarray(x), axis, 0) for x in leaves]
+    if calling_line() in tree_lines.value:
+        return _TREE_SCAN(fn, elems, reverse, axis)
+    with jax.named_scope(_STAND_IN):
+        return counting_scan(fn, elems, reverse, axis % jnp.ndim(jax.tree.leaves(elems)[0]))
 
-    def step(carry: tuple[jax.Array, list[jax.Array]], items: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
-        started, totals = carry
-        # The first item has nothing before it. Combining it with itself keeps the unused branch finite.
-        before = [jnp.where(started, total, item) for total, item in zip(totals, items, strict=True)]
-        pair = (jax.tree.unflatten(tree, [jnp.expand_dims(x, axis) for x in side]) for side in (before, items))
-        combined = [jnp.squeeze(x, axis) for x in jax.tree.leaves(fn(*pair))]
-        totals = [jnp.where(started, new, item) for new, item in zip(combined, items, strict=True)]
-        return (jnp.array(True), totals), totals
 
-    start = jnp.array(False), [jnp.zeros(x.shape[1:], x.dtype) for x in leaves]
-    _, totals = lax.scan(step, start, leaves, reverse=reverse)
-    return jax.tree.unflatten(tree, [jnp.moveaxis(x, 0, axis) for x in totals])
+def lines_off_time(merged: Graph) -> frozenset[Line]:
+    """The lines whose associative scans all run along axes of a fixed size, and so need no stand-in."""
+    scans = [e for e in merged.walk() if e.name == "scan" and _STAND_IN in str(e.original.source_info.name_stack)]
+    along_time = {eqn.line for eqn in scans if not isinstance(eqn.params["length"], int)}
+    return frozenset(eqn.line for eqn in scans if eqn.line and eqn.line not in along_time)
 
 
 def _rotary_embedding(self: eqx.nn.RotaryPositionalEmbedding, x: jax.Array, *, key: Any = None) -> jax.Array:
