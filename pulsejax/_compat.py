@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -121,6 +122,11 @@ def substituted(substitutes: Sequence[tuple[Any, str, Callable[..., Any]]]) -> I
             _users.discard(user)
             while not _users and _installed:
                 _installed.pop()()
+
+
+def numpy_of_attention() -> object:
+    """The module that `jax.nn.dot_product_attention` knows as `jnp`."""
+    return getattr(sys.modules[jax.nn.dot_product_attention.__module__], "jnp", jax.numpy)
 
 
 def is_substituting() -> bool:

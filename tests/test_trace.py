@@ -49,6 +49,13 @@ def test_a_numpy_mask_is_never_built_past_its_budget(pulse, max_length, longest)
     assert "np.tri" in domain.limit.line.text and "jax.numpy" in domain.limit.advice
 
 
+def test_jaxs_local_attention_has_no_limit():
+    def fn(x):
+        return jax.nn.dot_product_attention(*[x[:, None, None]] * 3, local_window_size=(3, 0))
+
+    assert sampled(fn)[0].longest == np.inf
+
+
 def test_running_out_of_memory_ends_the_domain_without_a_search():
     def fn(x):
         if len(x) > 10**6:

@@ -120,7 +120,7 @@ def _steepest(graph: Graph) -> int:
     sizes = {n for eqn in graph.walk() for v in eqn.outputs for n in v.shape}
     patterns = (v for v in graph.constants() if isinstance(v.constant, Pattern))
     sizes |= {v.constant.formula for v in patterns if jnp.issubdtype(v.dtype, jnp.integer)}
-    return max(math.ceil(abs(slope(n, T) or 1)) for n in (T, *sizes))
+    return math.ceil(max(abs(float(slope(n, T) or 1)) for n in (T, *sizes)))
 
 
 def _boundary(traces: Traces, graph: Graph, domain: Domain, good: int, bad: int, guesses: Sequence[int]) -> int:

@@ -47,7 +47,7 @@ def counting_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool, axis
 
     def on_items(*both: jax.Array) -> Leaves:
         sides = both[: len(items)], both[len(items) :]
-        pair = (tree.unflatten([jnp.expand_dims(x, axis) for x in side]) for side in sides)
+        pair = (jax.tree.unflatten(tree, [jnp.expand_dims(x, axis) for x in side]) for side in sides)
         return [jnp.squeeze(x, axis) for x in jax.tree.leaves(fn(*pair))]
 
     # A custom derivative sees only its arguments, so what `fn` closes over must become one.
@@ -63,14 +63,14 @@ def counting_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool, axis
         levels = _written(levels, lax.min(2 * level, np.int32(_ROWS - 2)), block)
         return (lax.select(level == _TOP, np.int32(_HAS_TOTAL), count + 1), levels), prefix
 
-    start = np.int32(0), [jnp.zeros((_ROWS, *x.shape), x.dtype) for x in items]
+    start = jnp.zeros((), np.int32), [jnp.zeros((_ROWS, *x.shape), x.dtype) for x in items]
     _, prefixes = lax.scan(step, start, [x.astype(x.dtype) for x in leaves], reverse=reverse)
     results = []
     for x, item, combined in zip(prefixes, items, jaxpr.out_avals, strict=True):
         if item.weak_type and combined.weak_type:  # converting to a Python type makes it weak again
             x = lax.convert_element_type(x, type(np.zeros((), x.dtype).item()))
         results.append(jnp.moveaxis(x, 0, axis))
-    return tree.unflatten(results)
+    return jax.tree.unflatten(tree, results)
 
 
 def _trailing_zeros(n: jax.Array) -> jax.Array:

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pulsejax import _compat
 from pulsejax._errors import Line
 from pulsejax._trace.graph import Graph
 from pulsejax._trace.prefixes import counting_scan
 from pulsejax._trace.source import calling_line
 
 _TREE_SCAN = inspect.unwrap(lax.associative_scan)
+_ARRAY = jnp.array
 _STAND_IN = "associative_scan_by_counter"
 
 # The user's lines whose associative scans keep JAX's tree. It is part of jit's cache key, and is set per thread.
@@ -43,7 +45,15 @@ def _rotary_embedding(self: eqx.nn.RotaryPositionalEmbedding, x: jax.Array, *, k
     return (x * cos + self.rotate_half(x) * sin).astype(x.dtype)
 
 
+def _array(values: Any, *args: Any, **kwargs: Any) -> jax.Array:
+    """JAX's local attention spells its positions `jnp.array(range(T))`, which would be a table as long as the input."""
+    if isinstance(values, range) and values == range(len(values)) and values and not args and not kwargs:
+        return jnp.arange(len(values))
+    return _ARRAY(values, *args, **kwargs)
+
+
 SUBSTITUTES: list[tuple[Any, str, Callable[..., Any]]] = [
     (lax, "associative_scan", _associative_scan),
     (eqx.nn.RotaryPositionalEmbedding, "__call__", _rotary_embedding),
+    (_compat.numpy_of_attention(), "array", _array),
 ]
