@@ -15,10 +15,13 @@ import numpy as np
 from pulsejax._plan.constants import evaluate_constants
 from pulsejax._plan.ops import Argument, Literal
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Value, ancestors
+from pulsejax._plan.values import Kept, Value, ancestors
 from pulsejax._runtime.identity import Mismatch
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.sketch import as_bytes
+from pulsejax._trace.graph import Eqn
+from pulsejax._trace.prefixes import carry_from_totals, level_axes
+from pulsejax._trace.substitutes import is_counting_scan
 
 _ARITHMETIC = frozenset(
     """abs argmax argmin conv_general_dilated cos cummax cummin cumsum dot_general erf exp fft log logistic reduce_max
@@ -42,13 +45,34 @@ def layout(plan: Plan) -> list[Buffer]:
     return [
         Buffer(kept.kind, plan.delays.rate(kept.value), plan.delays.delay[kept.value], x.shape, x.dtype)
         for kept, shapes in plan.state_shapes.items()
-        for x in jax.tree.leaves(shapes)
+        for x in _old_shapes(kept, jax.tree.leaves(shapes))
     ]
 
 
 def migrated(plan: Plan, buffers: Sequence[np.ndarray]) -> tuple[Any, ...]:
     """`state.buffers`, from the arrays that `layout` lists."""
-    return jax.tree.unflatten(jax.tree.structure(tuple(plan.state_shapes.values())), buffers)
+    remaining, converted = iter(buffers), []
+    for kept, shapes in plan.state_shapes.items():
+        leaves, tree = jax.tree.flatten(shapes)
+        arrays = [next(remaining) for _ in leaves]
+        if scan := _associative_scan(kept):
+            arrays = carry_from_totals(scan, arrays[0], arrays[1:])
+        converted.append(jax.tree.unflatten(tree, arrays))
+    return tuple(converted)
+
+
+def _associative_scan(kept: Kept) -> Eqn | None:
+    eqn = kept.value.eqn
+    return eqn if kept.kind == "carry" and eqn and is_counting_scan(eqn) else None
+
+
+def _old_shapes(kept: Kept, shapes: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
+    """An associative scan kept whether it had started, and running totals."""
+    if (scan := _associative_scan(kept)) is None:
+        return shapes
+    pairs = zip(shapes[1:], level_axes(scan), strict=True)
+    totals = [jax.ShapeDtypeStruct(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in pairs]
+    return [jax.ShapeDtypeStruct((), bool), *totals]
 
 
 def read_buffers(
@@ -69,7 +93,9 @@ def read_buffers(
         raise Mismatch("other weights")
     # Another JAX spells the same function with other primitives.
     if any(name.startswith(f"program under JAX {jax.__version__},") for name in digests):
-        if digests["operations"] != _digest(sorted({eqn.name for eqn in planned.graph.walk()} & _ARITHMETIC)):
+        names = {eqn.name for eqn in planned.graph.walk()} & _ARITHMETIC
+        # It also wrote an associative scan as a scan where the axis is not time.
+        if digests["operations"] not in (_digest(sorted(names)), _digest(sorted(names | {"scan"}))):
             raise Mismatch("other operations")
     return migrated(plan, [read(k, x.shape, x.dtype) for k, x in enumerate(buffers)])
 

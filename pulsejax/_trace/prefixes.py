@@ -24,6 +24,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from pulsejax import _compat
+from pulsejax._trace.graph import Eqn
 
 Leaves = list[jax.Array]
 Combine = Callable[..., Leaves]  # takes the values that `fn` closes over, then the leaves of its two operands
@@ -34,9 +35,21 @@ _ROWS = 2 * _TOP
 _HAS_TOTAL = 1 << _TOP  # the count's bit for the top level
 
 
-def carry_from_total(started: np.ndarray, totals: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The leaves of a carry that goes on from running totals, with the levels on the first axis."""
-    levels = [np.concatenate([np.zeros((_ROWS - 1, *x.shape), x.dtype), x[None]]) for x in totals]
+def level_axes(scan: Eqn) -> list[int]:
+    """Where the levels are in each array of a counting scan's carry after the count: vmap puts its axes first."""
+    axes = []
+    for v in scan.inputs[scan.params["num_consts"] :][1 : scan.params["num_carry"]]:
+        zeros = v
+        while zeros.eqn is not None and zeros.eqn.inputs[0].shape:
+            zeros = zeros.eqn.inputs[0]
+        axes.append(len(v.shape) - len(zeros.shape))
+    return axes
+
+
+def carry_from_totals(scan: Eqn, started: np.ndarray, totals: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The carry of a counting scan that goes on from running totals. Only the top level is read, so all can hold it."""
+    pairs = zip(totals, level_axes(scan), strict=True)
+    levels = [np.expand_dims(total, axis).repeat(_ROWS, axis) for total, axis in pairs]
     return [np.where(started, _HAS_TOTAL, 0).astype(np.int32), *levels]
 
 

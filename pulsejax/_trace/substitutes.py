@@ -11,7 +11,7 @@ from jax import lax
 
 from pulsejax import _compat
 from pulsejax._errors import Line
-from pulsejax._trace.graph import Graph
+from pulsejax._trace.graph import Eqn, Graph
 from pulsejax._trace.prefixes import counting_scan
 from pulsejax._trace.source import calling_line
 
@@ -31,9 +31,14 @@ def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool =
         return counting_scan(fn, elems, reverse, axis % jnp.ndim(jax.tree.leaves(elems)[0]))
 
 
+def is_counting_scan(eqn: Eqn) -> bool:
+    """Whether this is the scan that stands in for an associative one, and not one inside its `fn`."""
+    return eqn.name == "scan" and _STAND_IN in str(eqn.original.source_info.name_stack)
+
+
 def lines_off_time(merged: Graph) -> frozenset[Line]:
     """The lines whose associative scans all run along axes of a fixed size, and so need no stand-in."""
-    scans = [e for e in merged.walk() if e.name == "scan" and _STAND_IN in str(e.original.source_info.name_stack)]
+    scans = list(filter(is_counting_scan, merged.walk()))
     along_time = {eqn.line for eqn in scans if not isinstance(eqn.params["length"], int)}
     return frozenset(eqn.line for eqn in scans if eqn.line and eqn.line not in along_time)
 
