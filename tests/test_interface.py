@@ -189,3 +189,38 @@ def test_the_checker_catches_a_wrong_rule():
     register_rule(running, lambda axes: Window())
     with pytest.raises(AssertionError, match=r"output\['sum'\] differs first at frame 4 "):
         assert_streams(lambda x: {"copy": x, "sum": running.bind(x)}, X, pulse=4)
+
+
+def test_messages_name_parameters_and_print_no_arrays(model):
+    def fn(weights, inputs, *others):
+        return inputs["wave"] * weights + others[0]
+
+    large = np.zeros((300, 3), np.float32)
+    bound = pulsify(fn, 4, in_axes=(None, 0, 0)).bind(1.0, {"wave": large}, large)
+    assert "of inputs['wave'], 4 of argument 2" in str(bound.explain()).replace(" and ", ", ")
+    for call, message in [
+        (lambda: model.stream().push(large), "^x has shape"),
+        (lambda: model.stream().push(large, large), r"only \(x\)"),
+        (lambda: bound.step(bound.init(), large, large), r"\(inputs\['wave'\], argument 2\)"),
+        (lambda: model.end(model.init(), X[:4], length=large), "an array of shape"),
+        (lambda: pulsify(fn, large), "an array of shape"),
+        (lambda: pulsify(fn, in_axes=(0, [0])).bind(large, large), "does not match"),
+    ]:
+        with pytest.raises(PulsifyError, match=message) as refusal:
+            call()
+        assert len(str(refusal.value)) < 200
+        assert refusal.value.__cause__ is None
+
+
+def test_sizes_past_their_limits_are_refused(model, monkeypatch):
+    for call in (lambda: pulsify(conv, 10**9), lambda: pulsify(conv, max_length=2**31), lambda: model.pool(10**6)):
+        with pytest.raises(PulsifyError, match="past its limit of"):
+            call()
+    model.stream()
+    monkeypatch.setattr("pulsejax._runtime.limits._memory", lambda device: 2**14)
+    for call in (
+        lambda: model.pool(1000),
+        lambda: pulsify(lambda x: x + jnp.pad(x, ((2000, 0), (0, 0)))[:-2000]).bind(X),
+    ):
+        with pytest.raises(PulsifyError, match="the limit is half of"):
+            call()

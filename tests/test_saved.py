@@ -169,3 +169,79 @@ def test_lowers_for_accelerators(name, platform, tmp_path):
     with np.load(tmp_path / "model.npz") as file:
         programs = [jax.export.deserialize(bytearray(file[part])) for part in ("init", "step", "end")]
     assert [program.platforms for program in programs] == [(platform,)] * 3
+
+
+def save_after(fn, *args, path, **options):
+    stream = pulsify(fn, 4, **options).bind(*args).stream()
+    stream.push(args[-1][:18])
+    stream.save(path)
+    return stream
+
+
+def test_a_model_that_keeps_its_buffers_in_another_order_resumes(tmp_path):
+    def respelled(x):
+        b = jnp.cumsum(x + x, 0)
+        return jnp.cumsum(jnp.sin(x), 0) - b
+
+    stream = save_after(lambda x: jnp.cumsum(jnp.sin(x), 0) - jnp.cumsum(2 * x, 0), X, path=tmp_path / "state")
+    other = pulsify(respelled, 4).bind(X)
+    pool = other.pool(1)
+    key = pool.open(stream)
+    for y in (other.stream(resume=tmp_path / "state").push(X[18:]), pool.push({key: X[18:]})[key]):
+        np.testing.assert_allclose(y, respelled(X)[16:40], atol=1e-5)
+    with pytest.raises(PulsifyError, match="other buffers"):  # the same results, from other state
+        pulsify(lambda x: jnp.cumsum(jnp.sin(x), 0) - 2 * jnp.cumsum(x, 0), 4).bind(X).stream(resume=tmp_path / "state")
+
+
+TABLE, TOKENS = normal(500, 4), np.arange(41)
+RARE_ROW = np.where(np.arange(500)[:, None] == 499, np.float32(1.01) * TABLE, TABLE)
+
+
+def halved_until_small(limit):
+    return lambda x: jnp.cumsum(jax.vmap(lambda v: jax.lax.while_loop(lambda v: v > limit, lambda v: v / 2, v))(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "ours", "theirs", "x", "cause"),
+    [
+        (lambda w: lambda t: jnp.cumsum(jnp.asarray(w)[t], 0), TABLE, RARE_ROW, TOKENS, "other weights"),
+        (lambda gain: lambda x: x + gain * jnp.pad(x, (900, 0))[:-900], 0.5, 0.6, X[:, 0], "other results"),
+        (lambda k: lambda t: (t % k).sum(), 5, 6, TOKENS, "other results"),
+        (halved_until_small, 1.0, 2.0, X[:, 0], "another program"),
+    ],
+)
+def test_a_difference_that_is_hard_to_reach_is_found(make, ours, theirs, x, cause, tmp_path):
+    stream = save_after(make(ours), x, path=tmp_path / "state")
+    with pytest.raises(PulsifyError, match=cause):
+        pulsify(make(theirs), 4).bind(x).stream(resume=tmp_path / "state")
+    resumed = pulsify(make(ours), 4).bind(x).stream(resume=tmp_path / "state")
+    np.testing.assert_array_equal(resumed.close(), stream.close())
+
+
+def test_a_version_1_file_of_other_weights_is_refused():
+    with pytest.raises(PulsifyError, match="other weights"):
+        model = pulsify(lambda x: x + layers.windowed(conv(x, seed=9), 5, 1), 4).bind(X)
+        model.stream(resume=TESTS / "saved" / "v1_attentive.npz")
+
+
+def test_saving_keeps_a_files_permissions_and_names_a_bad_path(model, saved):
+    saved.chmod(0o640)
+    model.stream().save(saved)
+    assert saved.stat().st_mode & 0o777 == 0o640
+    for path, cause in ((saved.parent / "missing" / "state", "state: no such file"), (saved.parent, "regular file")):
+        with pytest.raises(PulsifyError, match=cause):
+            model.stream().save(path)
+
+
+def test_a_random_key_is_exported_as_its_bits(tmp_path):
+    def noisy(key, x):
+        return jax.lax.scan(lambda k, v: (jax.random.split(k)[0], v + jax.random.normal(k)), key, x)[1]
+
+    key, x = jax.random.key(3), X[:4, 0]
+    pulsify(noisy, 4, in_axes=(None, 0)).bind(key, x).export(
+        tmp_path / "model.npz", jax.export.default_export_platform()
+    )
+    with np.load(tmp_path / "model.npz") as file:
+        init, step = (jax.export.deserialize(bytearray(file[part])) for part in ("init", "step"))
+        weights = [file["weight_0"]]
+    np.testing.assert_allclose(step.call(weights, init.call(weights), [x])[1][0], noisy(key, x), atol=1e-6)

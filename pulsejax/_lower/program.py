@@ -105,7 +105,9 @@ class Program:
             engine.run(self._static_tiles)
             return [known[x] for x in derived] + [engine[key] for key in self._static]
 
-        return jax.jit(derive, static_argnums=(0, 1))
+        # JAX would keep static arguments, and the weights in them, for ever.
+        jitted = functools.cache(lambda *values: jax.jit(functools.partial(derive, *values)))
+        return lambda sources, derived, arrays: jitted(sources, derived)(arrays)
 
     def init(self, weights: Sequence[Any]) -> State:
         plan = self.plan

@@ -4,7 +4,7 @@ Nothing here depends on how JAX spells a program, on the order of a plan's value
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict
 
 import jax
@@ -62,8 +62,8 @@ def identity(compiled: Compiled) -> Identity:
     return compiled.once("identity", make)
 
 
-def sources(compiled: Compiled, theirs: Identity) -> list[int]:
-    """For each of this model's buffers, which of theirs holds the same. Raises `Mismatch` for another model."""
+def adopted(compiled: Compiled, theirs: Identity, read: Callable[[int, Any], Any]) -> tuple[Any, ...]:
+    """`state.buffers`, where `read(k, shapes)` gives their buffer `k`. Raises `Mismatch` for another model."""
     ours = identity(compiled)
     if ours["inputs"] != theirs["inputs"]:
         raise Mismatch("other inputs or another pulse")
@@ -87,7 +87,17 @@ def sources(compiled: Compiled, theirs: Identity) -> list[int]:
         may_tip = is_elsewhere and floats and not _is_inexact(output.dtype)
         if distance(a, b) > (_DECISIONS if may_tip else tolerance):
             raise Mismatch("other results on the same input")
-    return [_source(k, ours["buffers"], theirs["buffers"], tolerance) for k in range(len(ours["buffers"]))]
+    buffers = []
+    for k, shapes in enumerate(compiled.planned.plan.state_shapes.values()):
+        first, *others = (read(j, shapes) for j in _sources(k, ours["buffers"], theirs["buffers"], tolerance))
+        if any(_bits(other) != _bits(first) for other in others):
+            raise Mismatch("other buffers")
+        buffers.append(first)
+    return tuple(buffers)
+
+
+def _bits(buffer: Any) -> list[bytes]:
+    return [x.tobytes() for x in jax.tree.leaves(buffer)]
 
 
 def _tolerance(pair: tuple[float, float], is_elsewhere: bool) -> float:
@@ -95,9 +105,11 @@ def _tolerance(pair: tuple[float, float], is_elsewhere: bool) -> float:
     return elsewhere if is_elsewhere else here
 
 
-def _source(k: int, ours: Sequence[Buffer], theirs: Sequence[Buffer], tolerance: float) -> int:
+def _sources(k: int, ours: Sequence[Buffer], theirs: Sequence[Buffer], tolerance: float) -> list[int]:
+    """Their buffers that hold what our buffer `k` does. There are several if a plan now shares one."""
+
     def alike(buffers: Sequence[Buffer]) -> dict[int, float]:
-        """Those that hold what our buffer `k` does, and how far from it they are."""
+        """How far each is from it, of those within the tolerance."""
         fitting = {j: x for j, x in enumerate(buffers) if {**x, "content": None} == {**ours[k], "content": None}}
         gaps = {j: distance(ours[k]["content"] or [0], x["content"] or [0]) for j, x in fitting.items()}
         return {j: gap for j, gap in gaps.items() if gap <= tolerance}
@@ -109,12 +121,10 @@ def _source(k: int, ours: Sequence[Buffer], theirs: Sequence[Buffer], tolerance:
     nearest = [j for j, gap in candidates.items() if gap <= blur]
     twins = [j for j, gap in alike(ours).items() if gap <= blur]
     if len(nearest) == len(twins):  # the trials cannot tell them apart, so they keep their order
-        return nearest[twins.index(k)]
-    # A plan now shares or repeats a buffer. That is safe to follow only if the trials put something in it.
-    content = ours[k]["content"]
-    if content is None or not any(content[1:]):
+        return [nearest[twins.index(k)]]
+    if len(nearest) < len(twins) and not any((ours[k]["content"] or [0])[1:]):  # the trials left them all empty
         raise Mismatch("other buffers")
-    return nearest[0]
+    return nearest
 
 
 def _compare_weights(ours: Sequence[Weight], theirs: Sequence[Weight], tolerance: float) -> None:

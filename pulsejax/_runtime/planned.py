@@ -83,7 +83,7 @@ class Planned:
         limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
         self.outputs, self.out_tree = self._describe_outputs()
         self.program = functools.cache(functools.partial(Program, self.plan))
-        self.whole: Any = None  # the jitted scan behind pulsed(x)
+        self.scans: dict[Program, Callable[..., Any]] = {}  # jitted, behind pulsed(x)
 
     def units(self, frames: Any) -> Any:
         """A traced count of the first input's frames, in units; -1 if it is no whole number of them."""

@@ -16,7 +16,7 @@ from pulsejax._lower.program import State
 from pulsejax._plan.plan import Plan
 from pulsejax._runtime import archive, version_1
 from pulsejax._runtime.compiled import Compiled
-from pulsejax._runtime.identity import Identity, Mismatch, identity, sources
+from pulsejax._runtime.identity import Identity, Mismatch, adopted, identity
 from pulsejax._runtime.ledger import Ledger
 from pulsejax._runtime.sketch import as_bytes
 
@@ -55,14 +55,13 @@ def moved(snapshot: Snapshot, origin: Compiled, compiled: Compiled) -> Snapshot:
     """A live stream's state, for another binding of the same model."""
     if origin is compiled:
         return snapshot
-    try:
-        order = sources(compiled, identity(origin))
-    except Mismatch as mismatch:
-        raise PulsifyError(f"this stream belongs to another model, with {mismatch}.") from None
     old, ledger = snapshot.ledger, Ledger(compiled.planned)
     ledger.stepped, ledger.waiting, ledger.flags, ledger.pending = old.stepped, old.waiting, old.flags, old.pending
     buffers = origin.packing.unpack(snapshot.packed).buffers
-    return _snapshot(compiled, ledger, tuple(buffers[k] for k in order))
+    try:
+        return _snapshot(compiled, ledger, adopted(compiled, identity(origin), lambda k, _: buffers[k]))
+    except Mismatch as mismatch:
+        raise PulsifyError(f"this stream belongs to another model, with {mismatch}.") from None
 
 
 def _snapshot(compiled: Compiled, ledger: Ledger, buffers: tuple[Any, ...]) -> Snapshot:
@@ -145,9 +144,9 @@ def _read_buffers(
     compiled: Compiled, theirs: Identity, read: Callable[[int, tuple[int, ...], np.dtype], np.ndarray]
 ) -> tuple[Any, ...]:
     firsts = [0, *itertools.accumulate(len(buffer["arrays"]) for buffer in theirs["buffers"])]
-    buffers = []
-    for source, shapes in zip(sources(compiled, theirs), compiled.planned.plan.state_shapes.values(), strict=True):
+
+    def buffer(source: int, shapes: Any) -> Any:
         leaves, tree = jax.tree.flatten(shapes)
-        arrays = [read(k, x.shape, x.dtype) for k, x in enumerate(leaves, firsts[source])]
-        buffers.append(jax.tree.unflatten(tree, arrays))
-    return tuple(buffers)
+        return jax.tree.unflatten(tree, [read(k, x.shape, x.dtype) for k, x in enumerate(leaves, firsts[source])])
+
+    return adopted(compiled, theirs, buffer)

@@ -26,9 +26,9 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
         with planned.settings.kept():
             planned.confirm(length)
         program = planned.program(jax.default_backend(), True)
-        if planned.whole is None:
-            planned.whole = jax.jit(functools.partial(_scan, planned), static_argnums=(0, 1))
-        results, flags = planned.whole(program, length, program.prepare(weights), arrays)
+        if program not in planned.scans:  # JAX would keep a static argument, and its weights, for ever
+            planned.scans[program] = jax.jit(functools.partial(_scan, planned, program), static_argnums=0)
+        results, flags = planned.scans[program](length, program.prepare(weights), arrays)
         if planned.plan.checks and isinstance(flags, jax.core.Tracer):
             message = str(PulsifyError(*planned.explain_flags(Flag.EMPTY_ROW, "")))
             results = eqx.error_if(results, flags != 0, message)
