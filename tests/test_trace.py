@@ -56,6 +56,11 @@ def test_jaxs_local_attention_has_no_limit():
     assert sampled(fn)[0].longest == np.inf
 
 
+def test_a_call_site_stays_the_same_while_python_specializes_the_function():
+    trace = Tracer(lambda x: x[1:], lambda n: [jax.ShapeDtypeStruct((n,), np.float32)])
+    assert len({trace(n).eqns[0].source.site[0] for n in range(5, 75)}) == 1
+
+
 def test_running_out_of_memory_ends_the_domain_without_a_search():
     def fn(x):
         if len(x) > 10**6:

@@ -36,7 +36,8 @@ class Fitter:
             found = self._found[key] = next(candidates, None)
             if isinstance(found, Expr) and slope(found, T) is not None:
                 self._terms += [of_atom(a) for a, _ in found.terms if of_atom(a) not in self._terms]
-                self._bases += [found] * bool(slope(found, T))
+                if slope(found, T):
+                    self._bases.append(found)
         return self._found[key]
 
     def untested_lengths(self, jumps: int) -> list[int]:
@@ -96,13 +97,15 @@ class Fitter:
                     divisors = [d for d in dict.fromkeys([*range(2, 33), *self.hints]) if rate % d]
                 for divisor in divisors:
                     for offset in self._offsets(values, base, divisor, with_base):
-                        yield from self._solve(values, [(base + offset) // divisor, *[base] * with_base])
+                        floor = (base + offset) // divisor
+                        yield from self._solve(values, [floor, base] if with_base else [floor])
 
     def _offsets(self, values: tuple[int, ...], base: Expr, divisor: int, with_base: bool) -> list[int]:
         """The likeliest offset of those at which `(base + offset) // divisor` explains the values, if any does."""
         column = self._column(base)
         floors = (column + np.arange(divisor)[:, None]) // divisor
-        known, _ = np.linalg.qr(np.stack([np.ones_like(column), *[column - column[0]] * with_base], axis=1))
+        others = [np.ones_like(column), column - column[0]] if with_base else [np.ones_like(column)]
+        known, _ = np.linalg.qr(np.stack(others, axis=1))
         floors, target = (x - x @ known @ known.T for x in (floors, np.array(values, float)))
         factors = np.round(floors @ target / np.maximum((floors**2).sum(axis=1), 1e-9))
         fitting = np.flatnonzero((factors != 0) & (np.abs(factors[:, None] * floors - target).max(axis=1) < 1e-3))

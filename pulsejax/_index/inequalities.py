@@ -32,24 +32,27 @@ def _easiest(rows: Rows, kept: int | None) -> tuple[int, bool] | None:
     signs: dict[int, tuple[list[int], list[int]]] = {}
     for unknown, c in itertools.chain.from_iterable(rows):
         if unknown != kept:
-            signs.setdefault(unknown, ([], []))[c < 0].append(abs(c))
+            lower, upper = signs.setdefault(unknown, ([], []))
+            (lower if c > 0 else upper).append(abs(c))
     costs = [(min(max(a, default=1), max(b, default=1)), len(a) * len(b), u) for u, (a, b) in signs.items()]
     return (min(costs)[2], min(costs)[0] == 1) if costs else None
 
 
 def _shadow(rows: Rows, unknown: int, dark: bool = False) -> Rows | None:
     """What holds of the others if `unknown` has a rational value; if `dark`, what ensures it an integer one."""
-    sides: tuple[list[tuple[int, dict[int, int], int]], ...] = ([], [])
+    lower: list[tuple[int, dict[int, int], int]] = []
+    upper: list[tuple[int, dict[int, int], int]] = []
     kept: Rows = {}
     for terms, const in rows.items():
         row = dict(terms)
         if (c := row.pop(unknown, 0)) == 0:
             kept[terms] = const
         else:
-            sides[c < 0].append((abs(c), row, const))
-    for (a, first, first_const), (b, second, second_const) in itertools.product(*sides):
+            (lower if c > 0 else upper).append((abs(c), row, const))
+    for (a, first, first_const), (b, second, second_const) in itertools.product(lower, upper):
         merged = {u: b * first.get(u, 0) + a * second.get(u, 0) for u in first.keys() | second.keys()}
-        if not add_row(kept, merged, b * first_const + a * second_const - dark * (a - 1) * (b - 1)):
+        room = (a - 1) * (b - 1) if dark else 0
+        if not add_row(kept, merged, b * first_const + a * second_const - room):
             return None
     return kept
 

@@ -13,7 +13,8 @@ def _cofactor(e: Size, factor: Atom) -> Size:
         if atom is factor:
             parts.append((1, c))
         elif atom.kind == "product" and of_atom(factor) in atom.args:
-            parts.append((atom.args[atom.args[0] is of_atom(factor)], c))
+            first, second = atom.args
+            parts.append((second if first is of_atom(factor) else first, c))
     return combine(parts)
 
 

@@ -5,7 +5,6 @@ the scan's `xs`. The loop then sees only frames, and the indexing is an ordinary
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +25,17 @@ def _increment(before: Var, after: Var) -> int | None:
         eqn = eqn.inputs[0].eqn
     if not _is_counter_type(before) or eqn is None or eqn.name != "add" or before not in eqn.inputs:
         return None
-    step = eqn.inputs[eqn.inputs[0] is before].constant
+    first, second = eqn.inputs
+    step = (second if first is before else first).constant
     return int(step) if isinstance(step, np.ndarray) else None
 
 
-def _part(inputs: Sequence[Var], eqns: list[Eqn], outputs: Sequence[Var]) -> Callable[..., list[Any]]:
+def _part(inputs: Sequence[Var], eqns: list[Eqn], outputs: Sequence[Var]) -> Callable[..., list[jax.Array]]:
     graph = subgraph(inputs, eqns, outputs)
     return lambda *args: run_graph(graph, args, unsized)
 
 
-def without_counters(eqn: Eqn) -> Callable[..., list[Any]] | None:
+def without_counters(eqn: Eqn) -> Callable[..., list[jax.Array]] | None:
     """The same scan as a function of its operands, or None if it indexes nothing by a counter."""
     body, length, reverse = eqn.params["jaxpr"], eqn.params["length"], eqn.params["reverse"]
     consts, carry, xs = scan_parts(eqn, body.inputs)
@@ -55,7 +55,7 @@ def without_counters(eqn: Eqn) -> Callable[..., list[Any]] | None:
     others = [v for v in xs if v not in known]
     rest = _part([*fixed, *(carry[k] for k in kept), *per_round, *others], inside, results)
 
-    def scan(*args: Any) -> list[Any]:
+    def scan(*args: jax.Array) -> list[jax.Array]:
         given = dict(zip(body.inputs, args, strict=True))
         outer = [given[v] for v in consts]
         rounds = jnp.arange(length)[:: -1 if reverse else 1]
@@ -64,7 +64,7 @@ def without_counters(eqn: Eqn) -> Callable[..., list[Any]] | None:
         frames = jax.vmap(lambda *counts: hoisted(*outer, *counts))(*counts) + [given[v] for v in others]
         constants = _part(consts, body.eqns, fixed)(*outer)
 
-        def step(state: list[Any], frame: list[Any]) -> tuple[list[Any], list[Any]]:
+        def step(state: list[jax.Array], frame: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             outputs = rest(*constants, *state, *frame)
             return outputs[: len(kept)], outputs[len(kept) :]
 

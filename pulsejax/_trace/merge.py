@@ -5,7 +5,7 @@ The result is a hypothesis. `match.matches` confirms it, at these lengths and at
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,9 +20,25 @@ from pulsejax._trace.match import same_array
 
 # One value as each trace has it; None where a trace skipped the code that makes it.
 Seen = tuple[Var | None, ...]
+Params = dict[str, Any]
+Item = TypeVar("Item")
 
 # JAX, or an `if`, leaves these out at lengths where they would change nothing.
 _OPTIONAL = ("slice", "pad", "concatenate")
+
+
+class _Aligned(NamedTuple):
+    """One equation in all traces: an instance of it, its operands, and its parameters in each trace that has it."""
+
+    template: Eqn
+    operands: list[Seen]
+    params: list[Params | None]
+
+
+class _Visit(NamedTuple):
+    seen: Seen
+    user: Eqn | None  # the equation that reads it, for messages
+    aligned: _Aligned | None = None  # set once its operands are on the stack
 
 
 def merge(graphs: Sequence[Graph | None], fit: Fitter, allow_tables: bool = False) -> Graph:
@@ -30,7 +46,7 @@ def merge(graphs: Sequence[Graph | None], fit: Fitter, allow_tables: bool = Fals
     return _Merger(graphs, fit, allow_tables).graph
 
 
-def _present(items: Sequence[Any]) -> list[Any]:
+def _present(items: Sequence[Item | None]) -> list[Item]:
     return [item for item in items if item is not None]
 
 
@@ -47,7 +63,15 @@ def _optional_depth(v: Var) -> int:
     return depth
 
 
-def _as_no_op(template: Eqn, v: Var) -> tuple[list[Var | None], dict[str, Any]]:
+def _kind(v: Var) -> tuple[str, int, int] | None:
+    return (v.eqn.name, len(v.eqn.inputs), v.slot) if v.eqn else None
+
+
+def _size(piece: Var | None, axis: int) -> Size:
+    return piece.shape[axis] if piece else 0
+
+
+def _as_no_op(template: Eqn, v: Var) -> tuple[list[Var | None], Params]:
     """The inputs and parameters with which `template` would return `v` unchanged."""
     inputs: list[Var | None] = [None] * len(template.inputs)
     inputs[_main_operand(template)] = v
@@ -71,9 +95,17 @@ class _Merger:
         varies = any(eqn.varies for eqn in self.eqns) or any(map(_var_varies, merged_inputs + outputs))
         self.graph = Graph(merged_inputs, self.eqns, outputs, varies, first.out_tree)
 
-    def resolve(self, root: Seen, patient: bool = True) -> Var:
-        """Depth first, without recursion: graphs are thousands of equations deep."""
-        stack: list[tuple[Seen, Eqn | None, Any]] = [(root, None, None)]
+    def resolve(self, root: Seen, may_look_ahead: bool = True) -> Var:
+        """The merged value for `root`, found from the outputs backwards.
+
+        Values that play one role in every trace are made by equations that do, whose operands then do too. So the
+        walk never compares equations by their place in a list, which an optional slice or pad would shift. It may
+        still pair the wrong ones: that costs a refusal, since the result is matched against every trace afterwards.
+
+        Operands are merged before their equation, because a size is fitted from the terms of the sizes before it.
+        The stack is explicit, because graphs are thousands of equations deep.
+        """
+        stack = [_Visit(root, None)]
         while stack:
             seen, user, aligned = stack.pop()
             if seen in self.vars:
@@ -83,9 +115,11 @@ class _Merger:
                     self.add_eqn(seen, *aligned)
                 except PulsifyError:
                     # A size may follow from a branch that has not been visited yet, as min(len(a), len(b)) does.
-                    for waiting in [entry[0] for entry in stack if entry[2] is None][-2:] * patient:
+                    # Visiting the next two early changes only the order, and they may not look ahead in turn.
+                    unvisited = [visit.seen for visit in stack if visit.aligned is None] if may_look_ahead else []
+                    for waiting in unvisited[-2:]:
                         with contextlib.suppress(PulsifyError):
-                            self.resolve(waiting, patient=False)
+                            self.resolve(waiting, may_look_ahead=False)
                     if seen not in self.vars:
                         self.add_eqn(seen, *aligned)
             elif all(v.constant is not None for v in _present(seen)):
@@ -93,9 +127,9 @@ class _Merger:
             elif (known := self.known_in_other_traces(seen)) is not None:
                 self.vars[seen] = known
             else:
-                aligned = template, operands, _ = self.align(seen, user)
-                stack.append((seen, user, aligned))
-                stack += [(operand, template, None) for operand in reversed(operands)]
+                aligned = self.align(seen, user)
+                stack.append(_Visit(seen, user, aligned))
+                stack += [_Visit(operand, aligned.template) for operand in reversed(aligned.operands)]
         return self.vars[root]
 
     def known_in_other_traces(self, seen: Seen) -> Var | None:
@@ -104,22 +138,20 @@ class _Merger:
         fits = (v for key, v in self.vars.items() if all(a is None or a is b for a, b in zip(seen, key, strict=True)))
         return next(fits, None)
 
-    def align(self, seen: Seen, user: Eqn | None) -> tuple[Eqn, list[Seen], list[Any]]:
-        """The equation that makes `seen`, its operands, and its parameters in each trace."""
+    def align(self, seen: Seen, user: Eqn | None) -> _Aligned:
+        """The equation that makes `seen`. Where a trace left it out, it is taken to be there and do nothing."""
         present = _present(seen)
         uneven = len({_optional_depth(v) for v in present}) > 1
         model = max(present, key=_optional_depth) if uneven else present[0]
         template = model.eqn
         if template is None:
             raise _differs(next((v.eqn for v in present if v.eqn), user), "takes another path")
-        rows: list[tuple[Any, Any]] = []
+        rows: list[tuple[Sequence[Var | None], Params | None]] = []
         for v in seen:
-            eqn = v and v.eqn
-            alike = eqn and (eqn.name, len(eqn.inputs), v.slot) == (template.name, len(template.inputs), model.slot)  # type: ignore[union-attr]
             if v is None:
                 rows.append(([None] * len(template.inputs), None))
-            elif eqn and alike and not (uneven and eqn.source.site != template.source.site):
-                rows.append((eqn.inputs, eqn.params))
+            elif v.eqn and _kind(v) == _kind(model) and not (uneven and v.eqn.source.site != template.source.site):
+                rows.append((v.eqn.inputs, v.eqn.params))
             elif template.name in _OPTIONAL and len(v.shape) == len(model.shape):
                 rows.append(_as_no_op(template, v))
             else:
@@ -128,10 +160,11 @@ class _Merger:
             axis, main = template.params["dimension"], _main_operand(template)
             self.resolve(tuple(inputs[main] for inputs, _ in rows))
             for k in range(len(template.inputs)):  # only here is it known that a skipped piece has size 0
-                self.integer([params and (inputs[k].shape[axis] if inputs[k] else 0) for inputs, params in rows], user)
-        return template, list(zip(*(inputs for inputs, _ in rows), strict=True)), [params for _, params in rows]
+                self.integer([_size(inputs[k], axis) if params else None for inputs, params in rows], user)
+        operands = list(zip(*(inputs for inputs, _ in rows), strict=True))
+        return _Aligned(template, operands, [params for _, params in rows])
 
-    def add_eqn(self, seen: Seen, template: Eqn, operands: list[Seen], rows: list[Any]) -> None:
+    def add_eqn(self, seen: Seen, template: Eqn, operands: list[Seen], rows: list[Params | None]) -> None:
         if len(template.outputs) == 1:
             results = [seen]
         else:
@@ -139,11 +172,12 @@ class _Merger:
                 tuple(v.eqn.outputs[k] if v and v.eqn else None for v in seen) for k in range(len(template.outputs))
             ]
         shapes = [self.shape(result, template) for result in results]
-        params = {key: self.param([row and (row[key],) for row in rows], template)[0] for key in template.params}
-        traced = [v.eqn for v in _present(seen) if v.eqn and v.eqn.name == template.name]
+        params = {
+            key: self.param([(row[key],) if row else None for row in rows], template)[0] for key in template.params
+        }
         originals = dict(template.originals)
-        for other in traced if template.has_custom_derivative else ():
-            originals |= other.originals
+        if template.has_custom_derivative:
+            originals |= {n: original for v in _present(seen) if v.eqn for n, original in v.eqn.originals.items()}
         eqn = Eqn(template.primitive, params, [self.vars[o] for o in operands], template.source, originals)
         eqn.fitted = tuple(originals)
         eqn.outputs = [Var(shape, v.dtype, eqn, v.slot) for shape, v in zip(shapes, template.outputs, strict=True)]

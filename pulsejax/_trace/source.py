@@ -1,6 +1,7 @@
 """Which of the user's lines an equation, or an exception, came from."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -23,6 +24,15 @@ def is_users(file: str) -> bool:
     return not file.startswith(("<frozen", "<string>", *(root + os.sep for root in roots)))
 
 
+Call = tuple[CodeType, tuple[int | None, ...]]  # a function, and the lines and columns of an expression in it
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    """Offsets do not identify a call: they shift when Python specializes a function that has run a few times."""
+    return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,))
+
+
 class Source:
     """An equation's call stack. Reading it is put off until someone asks."""
 
@@ -30,15 +40,15 @@ class Source:
         self._stack, self._caller = stack, caller
 
     @functools.cached_property
-    def site(self) -> tuple[tuple[CodeType, int], ...]:
+    def site(self) -> tuple[Call, ...]:
         """The user's calls that led here, innermost first."""
-        own = tuple(frame for frame in _compat.own_frames(self._stack) if is_users(frame[0].co_filename))
+        frames = _compat.own_frames(self._stack)
+        own = tuple((code, _position(code, offset)) for code, offset in frames if is_users(code.co_filename))
         return own + (self._caller.site if self._caller else ())
 
     @functools.cached_property
     def line(self) -> Line | None:
-        for code, offset in self.site:
-            number = next((n for start, stop, n in code.co_lines() if start <= offset < stop), None)
+        for code, (number, *_) in self.site:
             return Line(code.co_filename, number or code.co_firstlineno, code.co_name)
         return None
 
