@@ -1,0 +1,161 @@
+"""The driver: a function to a graph, to steps, to machine code; and that code joined to arrays."""
+
+import ctypes
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import pulsejax._lower.native.rules  # noqa: F401
+from pulsejax import _compat
+from pulsejax._lower.native import machine, passes
+from pulsejax._lower.native.builder import Builder
+from pulsejax._lower.native.generate import Code, generate
+from pulsejax._lower.native.rules.control import flat
+from pulsejax._lower.native.steps import Step
+from pulsejax._lower.native.target import Target
+from pulsejax._lower.native.translate import (
+    Parts,
+    Unsupported,
+    is_supported,
+    part_dtype,
+    parts_of,
+    shape_of,
+    translate,
+)
+from pulsejax._lower.native.views import Buffer, Shape
+from pulsejax._lower.native.weights import Weights, aligned_zeros, padded
+from pulsejax._trace.flatten import flatten
+from pulsejax._trace.graph import Graph, Var, follows_from, live
+
+# Work on constants is done once, unless it only makes views of them.
+_VIEWS = {"broadcast_in_dim", "iota", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
+
+
+class ArrayType(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def trace(fn: Callable[..., Sequence[Any]], constants: Sequence[Any], types: Sequence[ArrayType]) -> Graph:
+    """The graph of `fn(*constants, *arrays)`, as a function of the arrays."""
+    jaxpr, captured, _ = _compat.trace(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*constants, *types)])
+    return flatten(jaxpr, 0, [*captured, *constants])
+
+
+def allocate(types: Sequence[ArrayType]) -> list[np.ndarray]:
+    """Zeroed arrays, side by side in one block."""
+    block, arrays = aligned_zeros(sum(padded(x.nbytes) for x in types)), []
+    for x in types:
+        arrays.append(block[: x.nbytes].view(x.dtype).reshape(x.shape))
+        block = block[padded(x.nbytes) :]
+    return arrays
+
+
+def _folded(graph: Graph, target: Target) -> Graph:
+    """With its work on constants done, by a program of its own that runs here."""
+    fixed = follows_from([], graph.eqns)
+    computed: set[Var] = set()
+    for eqn in fixed:
+        is_widening = eqn.name == "convert_element_type" and eqn.inputs[0].dtype.name in ("bfloat16", "float16")
+        if not (eqn.name in _VIEWS or is_widening) or not computed.isdisjoint(eqn.inputs):
+            computed.update(eqn.outputs)
+    work = {x.eqn for x in computed}
+    rest = [eqn for eqn in graph.eqns if eqn not in work or eqn.name in _VIEWS]
+    used = dict.fromkeys([*(x for eqn in live(rest, graph.outputs) for x in eqn.inputs), *graph.outputs])
+    wanted = [x for x in used if x in computed and x.eqn and x.eqn.name not in _VIEWS]
+    if not wanted:
+        return graph
+    once = Executable(lower(Graph([], live(fixed, wanted), wanted), target, Weights()), target)
+    for x, values in zip(wanted, once(), strict=True):
+        x.constant = values
+    return dataclasses.replace(graph, eqns=live(rest, graph.outputs))
+
+
+class Lowered(NamedTuple):
+    """`types` are those of the arrays in the table: the inputs, and then the outputs that replace none."""
+
+    code: Code
+    types: list[ArrayType]
+    inputs: int
+
+
+def _steps(graph: Graph, arrays: Sequence[Parts], updates: int, target: Target) -> list[Step]:
+    b, count = Builder(target), len(graph.inputs)
+    results = translate(b, graph, arrays[:count])
+    b.origin = None
+    b.assign(flat(arrays[count:]), flat(results[updates:]))
+    b.assign(flat(arrays[:updates]), flat(results[:updates]))
+    steps = passes.in_place(b.steps, [parts[0].buffer for parts in arrays[:updates]], b.clones)
+    return passes.without_dead(passes.fused(passes.without_dead(steps), target))
+
+
+def lower(
+    graph: Graph,
+    target: Target,
+    weights: Weights,
+    orders: Sequence[Sequence[int] | None] = (),
+    is_timed: bool = False,
+) -> Lowered:
+    """The first inputs are state, one for each of `orders`, and the first outputs overwrite them.
+
+    An order says how that array's axes lie in memory, outermost first.
+    """
+    ports: list[Var] = [*graph.inputs, *graph.outputs[len(orders) :]]
+    if unknown := [x.dtype for x in ports if not is_supported(x.dtype)]:
+        raise Unsupported(f"arrays of {unknown[0]}")
+    types, arrays = [], []
+    for x, order in zip(ports, [*orders, *[None] * (len(ports) - len(orders))], strict=True):
+        types.append(ArrayType(tuple(shape_of(x)[axis] for axis in order or range(len(x.shape))), x.dtype))
+        dtype = part_dtype(x.dtype)
+        arrays.append(parts_of(Buffer(dtype, types[-1].nbytes // dtype.itemsize, is_external=True), x, order))
+    steps, externals = _steps(graph, arrays, len(orders), target), [parts[0].buffer for parts in arrays]
+    if is_timed:
+        types.append(ArrayType((len(steps),), np.dtype(np.int64)))
+        externals.append(Buffer(types[-1].dtype, len(steps), is_external=True))
+    return Lowered(generate(steps, externals, target, weights, is_timed), types, len(graph.inputs))
+
+
+class Executable:
+    """Machine code for this process. It keeps nothing between calls, so threads may share it."""
+
+    def __init__(self, lowered: Lowered, target: Target) -> None:
+        self.code, self.types, self.inputs = lowered
+        self._loaded = machine.load(self.code.text, target)
+        self._constants = [x.ctypes.data for x in self.code.constants]
+
+    def bound(self, arrays: Sequence[np.ndarray], scratch: np.ndarray | None = None) -> Callable[[], None]:
+        """A call on these arrays, which it keeps alive. All the checking is done here, and none in the call."""
+        scratch = aligned_zeros(self.code.scratch_bytes) if scratch is None else scratch
+        assert [(x.shape, x.dtype) for x in arrays] == self.types and scratch.nbytes >= self.code.scratch_bytes
+        assert all(x.flags.c_contiguous and x.flags.aligned for x in (*arrays, scratch))
+        table = np.array([*(x.ctypes.data for x in (*arrays, scratch)), *self._constants], np.uintp)
+        call = functools.partial(self._loaded.run, ctypes.c_void_p(table.ctypes.data))
+        vars(call)["owners"] = self, table, list(arrays), scratch
+        return call
+
+    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        """The outputs that replace no input. State is updated in place."""
+        outputs = allocate(self.types[self.inputs :])
+        self.bound([*inputs, *outputs])()
+        return outputs
+
+
+def build(
+    graph: Graph,
+    weights: Weights,
+    orders: Sequence[Sequence[int] | None] = (),
+    target: Target | None = None,
+    is_timed: bool = False,
+) -> Executable:
+    """Raises `Unsupported`. `target` must be one that this machine can run."""
+    target = target or machine.host()
+    return Executable(lower(_folded(graph, target), target, weights, orders, is_timed), target)

@@ -1,0 +1,97 @@
+"""A graph to steps, by a table of rules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from pulsejax._errors import Line, PulsifyError, Reason
+from pulsejax._lower.native.builder import Builder
+from pulsejax._lower.native.expressions import BFLOAT16
+from pulsejax._lower.native.views import Buffer, View, constant, dense
+from pulsejax._trace.graph import Eqn, Graph, Var
+
+Parts = tuple[View, ...]  # one array: itself, or its real and imaginary parts
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+REAL: dict[str, Callable[..., View | Sequence[View]]] = {}  # rule(builder, eqn, *views)
+COMPLEX: dict[str, Callable[..., Sequence[Parts]]] = {}  # rule(builder, eqn, *parts), if any array is complex
+GENERAL: dict[str, Callable[..., Sequence[Parts]]] = {}  # the same, for any dtype
+
+
+class Unsupported(PulsifyError):
+    """The native engine cannot run this. XLA can."""
+
+    def __init__(self, what: str, line: Line | None = None) -> None:
+        self.what = what
+        advice = 'Use engine="auto" or engine="xla".'
+        super().__init__(f"the native engine does not run {what}.", Reason.NO_RULE, [line], advice)
+
+
+def rule(table: dict[str, Any], names: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        table.update(dict.fromkeys(names.split(), fn))
+        return fn
+
+    return register
+
+
+def is_supported(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype == BFLOAT16 or (dtype.kind in "biufc" and dtype.isbuiltin == 1))
+
+
+def part_dtype(dtype: np.dtype) -> np.dtype:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def parts_of(buffer: Buffer, x: Var, order: Sequence[int] | None = None) -> Parts:
+    """An array as NumPy stores it, with complex parts side by side."""
+    count = 2 if x.dtype.kind == "c" else 1
+    return tuple(dense(buffer, shape_of(x), order, count)._replace(offset=k) for k in range(count))
+
+
+def shape_of(x: Var) -> tuple[int, ...]:
+    return tuple(n for n in x.shape if isinstance(n, int))
+
+
+def constant_parts(x: Var, values: Any) -> Parts:
+    if not is_supported(x.dtype):
+        raise Unsupported(f"arrays of {x.dtype}")
+    array = np.asarray(jax.device_get(values), x.dtype, order="C")
+    return parts_of(constant(array.reshape(-1).view(part_dtype(x.dtype))).buffer, x)
+
+
+def translate(b: Builder, graph: Graph, inputs: Sequence[Parts]) -> list[Parts]:
+    known: dict[Var, Parts] = dict(zip(graph.inputs, inputs, strict=True))
+
+    def read(x: Var) -> Parts:
+        if x not in known:
+            known[x] = constant_parts(x, x.constant)
+        return known[x]
+
+    for eqn in graph.eqns:
+        if unknown := [x.dtype for x in (*eqn.inputs, *eqn.outputs) if not is_supported(x.dtype)]:
+            raise Unsupported(f"{eqn.name} on {unknown[0]}", eqn.line)
+        b.origin = eqn
+        known.update(zip(eqn.outputs, _results(b, eqn, [read(x) for x in eqn.inputs]), strict=True))
+    return [read(x) for x in graph.outputs]
+
+
+def _results(b: Builder, eqn: Eqn, args: list[Parts]) -> Sequence[Parts]:
+    if all(0 in x.shape for x in eqn.outputs):
+        return [constant_parts(x, np.zeros(shape_of(x), x.dtype)) for x in eqn.outputs]
+    if eqn.name in GENERAL:
+        return GENERAL[eqn.name](b, eqn, *args)
+    if any(x.dtype.kind == "c" for x in (*eqn.inputs, *eqn.outputs)):
+        if eqn.name not in COMPLEX:
+            raise Unsupported(f"{eqn.name} on complex numbers", eqn.line)
+        return COMPLEX[eqn.name](b, eqn, *args)
+    if eqn.name not in REAL:
+        raise Unsupported(eqn.name, eqn.line)
+    return [(x,) for x in real_results(b, eqn, [x for (x,) in args])]
+
+
+def real_results(b: Builder, eqn: Eqn, args: Sequence[View]) -> Sequence[View]:
+    results = REAL[eqn.name](b, eqn, *args)
+    return [results] if isinstance(results, View) else results

@@ -1,0 +1,123 @@
+"""Constants, laid out in the order that each kernel reads them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pulsejax._lower.native.expressions import BFLOAT16, FLOAT16, FLOAT32, Expr, Load, Reduce, rewriter
+from pulsejax._lower.native.schedule import LARGE_PANEL, Schedule, is_large, is_packable
+from pulsejax._lower.native.steps import Nest, Store
+from pulsejax._lower.native.target import Target
+from pulsejax._lower.native.views import Buffer, Lookup, View, dense
+
+ALIGNMENT = 64
+_CHUNK_BYTES = 2**25  # large enough that NumPy asks for huge pages; pages that are never touched cost nothing
+_NEXT_TILE_BYTES, _AHEAD_BYTES = 2**17, 2**12
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
+
+
+def padded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Weights:
+    """One model's packed constants, side by side in order of first use. Its programs share those that they can."""
+
+    def __init__(self) -> None:
+        self._packed: dict[object, tuple[Buffer, np.ndarray]] = {}
+        self._free = aligned_zeros(0)
+        self._used = 0
+
+    def _allocate(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = aligned_zeros(padded(max(size, _CHUNK_BYTES if self._used + size > 2**20 else 2**20)))
+        block, self._free, self._used = self._free[:size], self._free[padded(size) :], self._used + size
+        return block.view(dtype).reshape(shape)
+
+    def packed(self, nest: Nest, plan: Schedule, target: Target) -> Nest:
+        sweeps = dict(zip(nest.reductions, plan.sweeps, strict=True))
+        rank, lane_axis = len(nest.shape), plan.lane_axis
+
+        def in_term(x: Load | Reduce, is_across: bool) -> Expr:
+            assert isinstance(x, Load)
+            view = x.view
+            if not is_packable(view):
+                return x
+            narrower = ((BFLOAT16, FLOAT16) if target.widens_float16 else (BFLOAT16,)) if is_large(view) else ()
+            if not view.strides[lane_axis]:
+                return Load(x.dtype, self._laid_out(view, range(len(view.shape))))
+            if is_across or view.shape[lane_axis] == 1:
+                return _widened(self._laid_out(view, range(len(view.shape)), narrower=narrower), x.dtype)
+            tile, n = plan.tile[lane_axis], view.shape[lane_axis]
+            panel = -(-tile // plan.lanes) * plan.lanes if n > plan.lanes else 1 << (n - 1).bit_length()
+            if is_large(view) and n > plan.lanes and (tile == n or tile % (LARGE_PANEL * plan.lanes) == 0):
+                panel = LARGE_PANEL * plan.lanes
+            order = [*(a for a in range(rank) if a != lane_axis), lane_axis, *range(rank, len(view.shape))]
+            new = self._laid_out(view, order, lane_axis, panel, narrower)
+            # The next tile's panels, if the cache holds them. Otherwise just further down these.
+            following, size = max(tile, panel) * new.strides[lane_axis], new.dtype.itemsize
+            ahead = following if following * size <= _NEXT_TILE_BYTES else _AHEAD_BYTES // size
+            return _widened(new, x.dtype, panel, ahead if is_large(view) else 0)
+
+        def outside(x: Load | Reduce) -> Expr:
+            if isinstance(x, Reduce):
+                return Reduce(x.dtype, x.op, x.shape, rewriter(lambda y: in_term(y, sweeps[x].is_across))(x.term))
+            if x.view.is_constant and is_packable(x.view):
+                return Load(x.dtype, self._laid_out(x.view, sorted(range(rank), key=lambda axis: axis == lane_axis)))
+            return x
+
+        rewrite = rewriter(outside)
+        packed = Nest([Store(view, rewrite(value)) for view, value in nest.stores], nest.origin)
+        assert len(packed.reductions) == len(nest.reductions)
+        return packed
+
+    def _laid_out(
+        self, view: View, order: Sequence[int], lane_axis: int = 0, panel: int = 0, narrower: Sequence[np.dtype] = ()
+    ) -> View:
+        """A dense copy, with lookups as its outermost axes. A panel's lanes come innermost."""
+        axes = [axis for axis in order if view.strides[axis]]
+        shape = [*(lookup.most + 1 for lookup in view.lookups), *(view.shape[axis] for axis in axes)]
+        strides = [*(lookup.stride for lookup in view.lookups), *(view.strides[axis] for axis in axes)]
+        source = View(view.buffer, tuple(shape), tuple(strides), view.offset).array()
+        split = len(view.lookups) + axes.index(lane_axis) if panel else None
+        if split is not None:
+            shape = [*shape[:split], -(-shape[split] // panel), *shape[split + 1 :], panel]
+        key = source.ctypes.data, source.dtype, source.shape, source.strides, split, panel, tuple(narrower)
+        if key not in self._packed:
+            exact = (dtype for dtype in narrower if source.dtype == FLOAT32 and _holds(dtype, source))
+            array = self._allocate(shape, next(exact, source.dtype))
+            _fill(array, source, split)
+            self._packed[key] = Buffer(array.dtype, array.size, array.reshape(-1)), source  # keeps the address taken
+        buffer, _ = self._packed[key]
+        steps = [math.prod(shape[k + 1 :]) // (panel if k == split else 1) for k in range(len(strides))]
+        lookups = tuple(Lookup(old.position, step, old.most) for old, step in zip(view.lookups, steps, strict=False))
+        by_axis = dict(zip(axes, steps[len(lookups) :], strict=True))
+        strides = [by_axis.get(axis, 0) for axis in range(len(view.shape))]
+        return dense(buffer, view.shape)._replace(strides=tuple(strides), lookups=lookups)
+
+
+def _widened(view: View, dtype: np.dtype, panel: int = 0, ahead: int = 0) -> Expr:
+    return Load(view.dtype, view, panel, ahead).to(dtype)
+
+
+def _holds(dtype: np.dtype, source: np.ndarray) -> bool:
+    """Most weights fail on their first few elements."""
+    with np.errstate(all="ignore"):
+        return all(np.array_equal(part.astype(dtype).astype(FLOAT32), part) for part in (source.flat[:64], source))
+
+
+def _fill(array: np.ndarray, source: np.ndarray, split: int | None) -> None:
+    if split is None:
+        array[...] = source
+        return
+    panels, lanes, width = np.moveaxis(array, split, 0), np.moveaxis(source, split, -1), array.shape[-1]
+    for k, panel in enumerate(panels):
+        part = lanes[..., k * width : (k + 1) * width]
+        panel[..., : part.shape[-1]] = part
