@@ -11,7 +11,7 @@ from fuzz.rounding import difference
 from fuzz.verdicts import Verdict
 from layers import normal
 
-from pulsejax import Reason
+from pulsejax import Reason, Report
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -27,6 +27,13 @@ def test_a_random_program_streams_exactly_or_is_rightly_refused(seed):
 def test_only_a_predicted_refusal_is_right(reason, verdict):
     program = Program(["return x - x.mean(0)"], lengths=(6,), interface="stream", refusals={reason})
     assert Trial(program, jax.jit(program.function())).verdict()[0] is verdict
+
+
+def test_a_dependence_that_the_report_leaves_out_is_caught(monkeypatch):
+    monkeypatch.setattr(Report, "dependence", lambda self, length: np.eye(length, dtype=bool))
+    program = Program(["return x + lag(x)"], lengths=(6,), interface="whole", checks_dependence=True)
+    verdict, detail = Trial(program, jax.jit(program.function())).verdict()
+    assert verdict is Verdict.WRONG and "output frame 1 depends on input frame 0" in detail
 
 
 def accepts(fn, x, found):

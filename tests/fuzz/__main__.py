@@ -40,14 +40,22 @@ def _arguments():
 
 
 def _check_all(args):
+    def new_worker(optimised):
+        return Worker(args.patience, [] if optimised else _QUICK_XLA, args.kinds, stream_options={})
+
     idle = queue.SimpleQueue()
     for _ in range(args.jobs):
-        idle.put(Worker(args.patience, args.kinds, stream_options={}))
+        idle.put(new_worker(args.optimised))
 
     def check(seed):
         worker = idle.get()
         try:
-            return worker.check(seed)
+            result = worker.check(seed)
+            if result and not args.optimised and (result.verdict is Verdict.ABORT or "INTERNAL" in result.detail):
+                # XLA has faults that only the quick flags reach.
+                result = (plain := new_worker(optimised=True)).check(seed)
+                plain.stop()
+            return result
         finally:
             idle.put(worker)
 
@@ -73,8 +81,6 @@ def main():
     args = _arguments()
     if args.path:
         sys.path.insert(0, os.path.abspath(args.path))
-    if not args.optimised:
-        os.environ["XLA_FLAGS"] = " ".join([*_QUICK_XLA, os.environ.get("XLA_FLAGS", "")])
     # On a GPU, workers share the memory, and float32 products must not be rounded further.
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
     results = []

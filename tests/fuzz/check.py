@@ -12,7 +12,7 @@ from .interfaces import pushed, stepped
 from .rounding import difference
 from .verdicts import Verdict
 
-_JUMP_FRAME, _SETTLED_FRAME = 20, 36  # where a late clock jumps, and where nothing remembers the jump
+_JUMP_FRAME, _SETTLED_FRAME = 20, 40  # where a late clock jumps, and where nothing remembers the jump
 
 
 def _arrays(tree):

@@ -37,17 +37,30 @@ class Expressions:
         self.rng, self.leaves, self.extreme = rng, leaves, extreme
         self.integers = INTEGERS + WIDE_INTEGERS if x64 else INTEGERS
         self.floats = FLOATS + WIDE_FLOATS if x64 else FLOATS
-        if not extreme:
+        # Planners know most about the default dtypes, so half of the extreme programs keep to those.
+        if not extreme or rng.random() < 0.5:
             self.integers, self.floats = ["i64" if x64 else "i32"], ["f64" if x64 else "f32"]
 
     def dtype(self):
         return self.rng.choice(self.rng.choice([self.integers, self.floats]))
 
     def constant(self, dtype):
-        is_large = self.extreme and self.rng.random() < 0.5
+        is_large = self.extreme and self.rng.random() < 0.55
         if is_integer(dtype):
             info = np.iinfo(DTYPES[dtype])
-            large = [info.min, info.max, info.max - 2, info.max // 2 + 1, 100, 1000, 48000, 10**6, 2**30, 2**40]
+            large = [
+                info.min,
+                info.min,
+                info.max,
+                info.max - 2,
+                info.max // 2 + 1,
+                100,
+                1000,
+                48000,
+                10**6,
+                2**30,
+                2**40,
+            ]
             choices = [k for k in (large if is_large else [-3, -1, 1, 2, 3, 5, 7]) if info.min <= k <= info.max]
         else:
             largest = float(jnp.finfo(DTYPES[dtype]).max)
@@ -93,7 +106,7 @@ class Expressions:
 
 def _offset(rng, draw):
     """An int32 shift of bounded reach, clipped before or after its cast."""
-    dtype = rng.choice([draw.dtype(), rng.choice(draw.integers)])
+    dtype = rng.choice([draw.dtype(), *(dtype for dtype in draw.leaves.values() if is_integer(dtype))])
     value, low = draw.value(dtype, rng.randint(0, 2)), 0 if dtype[0] == "u" else -2
     return rng.choice([f"jnp.clip({value}, {low}, 3).astype(i32)", f"jnp.clip({value}.astype(i32), -2, 3)"])
 
@@ -101,9 +114,9 @@ def _offset(rng, draw):
 def _use(rng, draw):
     depth, dtype = rng.randint(1, 3), draw.dtype()
     uses = {
-        "value": lambda: f"{draw.value(dtype, depth)}, {draw.value(draw.dtype(), 2)}, {draw.condition(2)}",
-        "mask": lambda: f"jnp.where({draw.condition(depth)}, x[:, 0], lag(x[:, 1], 2)), {draw.value(dtype, 2)}",
-        "gather": lambda: f"x[jnp.clip(i - {_offset(rng, draw)}, 0, len(x) - 1)], {draw.value(dtype, 2)}",
+        "value": lambda: draw.value(dtype, depth),
+        "mask": lambda: f"jnp.where({draw.condition(depth)}, x[:, 0], lag(x[:, 1], 2))",
+        "gather": lambda: f"x[jnp.clip(i - {_offset(rng, draw)}, 0, len(x) - 1)]",
         "scatter": lambda: f"jnp.zeros((len(x) + 5, 2), x.dtype).at[i + 2 + {_offset(rng, draw)}].max(x)",
         "table": lambda: (
             f"jnp.asarray({rng.choice(_TABLES)}.astype({dtype}))"
@@ -111,7 +124,7 @@ def _use(rng, draw):
         ),
         "band": lambda: (
             f"(lambda s: (abs(i[:, None] - i) < 4) & (s[:, None] - s {rng.choice(['<', '>=', '=='])} "
-            f"{draw.constant(dtype)}))({draw.value(dtype, depth - 1)}).astype(f32) @ jnp.cos(i % 7)"
+            f"{draw.constant(dtype)}))({draw.value(dtype, depth - 1)}).astype(f32) @ x"
         ),
     }
     return uses[rng.choice(["value", "value", "mask", "gather", *uses])]()
@@ -122,10 +135,13 @@ def _expression_program(rng, reads_data):
     draw = Expressions(rng, {"t": "i64" if x64 else "i32"}, x64, extreme)
     program = Program([], settings={"enable_x64": True} if x64 else {}, may_limit=extreme)
     if reads_data:
-        dtype = rng.choice([draw.dtype()] * 8 + ["boolean", "c64"])
+        dtype = rng.choice([draw.dtype()] * 12 + ["boolean", "c64", *INTEGERS[-5:]])
         program.d = Data(dtype, rng.choice(EXTREMES) if extreme else "normal")
         draw.leaves["d"] = dtype
-    program.lines = ["i, t = jnp.arange(len(x)), positions(x)", f"return {_use(rng, draw)}"]
+    # Another output costs far less than another program.
+    outputs = [_use(rng, draw), _use(rng, draw), draw.value(draw.dtype(), 2), draw.condition(1), draw.condition(2)]
+    program.lines = ["i, t = jnp.arange(len(x)), positions(x)", *(f"y{k} = {y}" for k, y in enumerate(outputs))]
+    program.lines.append("return y0, y1, y2, y3, y4")
     return program
 
 

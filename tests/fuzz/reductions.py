@@ -28,7 +28,7 @@ def _normalised(rng, dtype):
     if is_integer(dtype):
         forms.append("lax.div(v, v.max())")
     elif rng.random() < 0.3:
-        return f"jnp.exp(v - {peak})"
+        return rng.choice([f"jnp.exp(v - {peak})", f"jnp.where(d, jnp.exp(v - {peak}), 0)"])
     return rng.choice(["{}", "{}", "({} ** 2)", "({} ** 3)", "({} ** 4)"]).format(rng.choice(forms))
 
 
@@ -37,6 +37,9 @@ def summaries(rng):
     x = Data(dtype, rng.choice(["normal"] * 4 + ["positive", "masked", "masked", "offset", *EXTREMES]))
     program = Program(["v, u = x[:, 0], x[:, 1]"], x, settings=settings, may_stop=not x.is_ordinary)
     form = rng.choice(["plain", "pooled", "normalised", "normalised"])
+    if form == "pooled" and rng.random() < 0.4:
+        program.x = Data(dtype, rng.choice(["masked", "offset"]))
+        program.may_stop = True
     if form == "plain":
         frames = rng.choice(["v", "v[2:]", "(v * u)", "lag(v, 2)", "abs(v)"])
         result = ", ".join(reduction.format(frames) for reduction in rng.sample(_PLAIN, 3))
@@ -48,25 +51,25 @@ def summaries(rng):
         if is_cast:
             frames += f".astype({rng.choice(['f32', 'f16', 'bf16', 'i32', 'i8'])})"
         result = f"{rng.choice(_WEIGHTINGS).format(frames)}.{rng.choice(['sum', 'mean'])}()"
-        if is_cast or dtype not in ("f32", "f64"):
+        if is_cast or "v[-1]" in frames or dtype not in ("f32", "f64"):
             program.refusals.add(Reason.FUTURE)
         # A single frame has no spread to divide by, a sum may be near zero, and a mask may leave nothing.
         program.may_stop |= is_cast or "/" in frames or "where" in frames
     program.lines.append(f"return {result}")
     program.d = Data("boolean") if program.mentions("d") else None
-    program.is_differentiable = x.is_ordinary and "astype" not in result and form != "plain"
+    program.is_differentiable = program.x.is_ordinary and "astype" not in result and form != "plain"
     return program
 
 
 def fills(rng):
-    fill = rng.choice(["-1e4", "-1e4", "-3e4", "-1e9", "-1e30", "jnp.finfo(s.dtype).min", "-inf"])
+    fill = rng.choice(["-1e4", "-1e4", "-1e4", "-3e4", "-1e9", "-1e30", "jnp.finfo(s.dtype).min", "-inf"])
     masked = rng.choice(
         [f"jnp.where(seen, s, {fill})", f"s + jnp.where(seen, 0, {fill})", f"jnp.where(seen, s, {fill}) + bias"]
         + ([] if fill == "-inf" else [f"s + (1 - seen) * {fill}", f"s * seen + ~seen * {fill}"])
     )
     window = rng.choice(["(gap >= 0) & (gap < 5)", "abs(gap) <= 2", "t[:, None] // 4 == t // 4"])
     slope, scale = rng.choice([0, 0.05, 0.05, 8, 400]), rng.choice([1, 1, 1, 1, 1e3, 1e-3])
-    x = Data(rng.choice(["f32"] * 5 + ["bf16", "f16"]), rng.choice(["normal"] * 9 + ["large"] * 5 + FINITE_EXTREMES))
+    x = Data(rng.choice(["f32"] * 5 + ["bf16", "f16"]), rng.choice(["normal"] * 12 + ["large"] * 9 + FINITE_EXTREMES))
     is_padded, is_extreme = rng.random() < 0.25, not x.is_ordinary or slope > 1 or scale != 1
     lines = [
         "t = jnp.arange(len(x))",

@@ -1,6 +1,7 @@
 """A process that checks programs, watched from outside so that a hang or an abort costs one seed."""
 
 import multiprocessing
+import os
 import time
 import warnings
 from typing import NamedTuple
@@ -22,8 +23,9 @@ class Result(NamedTuple):
     cpu_seconds: float = 0.0
 
 
-def _serve(connection, kinds, stream_options):
-    # Only workers import JAX, after the command line has set its flags and chosen the pulsejax to test.
+def _serve(connection, xla_flags, kinds, stream_options):
+    os.environ["XLA_FLAGS"] = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")])
+    # Only workers import JAX, once its flags are set and the pulsejax to test is chosen.
     from .check import Trial
     from .draw import choose_generator, draw
 
@@ -47,8 +49,8 @@ def _serve(connection, kinds, stream_options):
 
 
 class Worker:
-    def __init__(self, patience, kinds, stream_options):
-        self._patience, self._arguments, self._process = patience, (kinds, stream_options), None
+    def __init__(self, patience, xla_flags, kinds, stream_options):
+        self._patience, self._arguments, self._process = patience, (xla_flags, kinds, stream_options), None
 
     def check(self, seed):
         """The seed's `Result`, or None if its program is of a kind that was not asked for."""
