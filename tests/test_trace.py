@@ -1,11 +1,14 @@
 """The merged graph, and what is kept beside it."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pulsejax import PulsifyError
+from pulsejax._trace import traces
 from pulsejax._trace.graph import same_param
 from pulsejax._trace.match import matches
 from pulsejax._trace.sample import Sampler, Tracer
@@ -59,6 +62,16 @@ def test_jaxs_local_attention_has_no_limit():
 def test_a_call_site_stays_the_same_while_python_specializes_the_function():
     trace = Tracer(lambda x: x[1:], lambda n: [jax.ShapeDtypeStruct((n,), np.float32)])
     assert len({trace(n).eqns[0].source.site[0] for n in range(5, 75)}) == 1
+
+
+def test_work_outside_jax_that_grows_ends_the_domain_but_a_cold_cache_does_not(monkeypatch):
+    work = []
+    monkeypatch.setattr(traces, "time", types.SimpleNamespace(thread_time=lambda: sum(work)))
+    domain, lengths = sampled(lambda x: work.append(len(x) * 1e-8) or x)
+    assert 10**7 < domain.longest == max(lengths) < 2**24 and "outside JAX" in domain.limit.cause
+    steady = jax.jit(lambda x: work.append(1.0) or x)
+    assert sampled(steady, max_length=1000)[0].longest == 1000
+    assert sampled(steady)[0].longest == np.inf
 
 
 def test_running_out_of_memory_ends_the_domain_without_a_search():

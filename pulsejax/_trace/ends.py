@@ -68,12 +68,12 @@ def shortest(traces: Traces, graph: Graph, domain: Domain, good: int, example: i
     return good
 
 
-def longest(traces: Traces, graph: Graph, domain: Domain, good: int, wanted: int | None) -> tuple[float, Limit | None]:
+def longest(traces: Traces, graph: Graph, domain: Domain, top: int, wanted: int | None) -> tuple[float, Limit | None]:
     """The length up to which the graph agreed with every trace, at most `wanted`, and why it is no more.
 
     It is infinite only if the graph still agrees where an axis is about to outgrow int32.
     """
-    end, limit = wanted or INF, None
+    good, end, limit = top, wanted or INF, None
     if (in_range := extent(graph)).longest < end:
         end, limit = in_range.longest, _runs_out(in_range.runs_out.line if in_range.runs_out else None)
     far = int(min(end, max(_LARGEST_SIZE // _steepest(graph), 4 * good)))
@@ -91,9 +91,7 @@ def longest(traces: Traces, graph: Graph, domain: Domain, good: int, wanted: int
             good = _boundary(traces, graph, domain, good, length, [domain.nearest(good + 1, 1), *powers])
             return good, _changes(traces, graph, domain.nearest(good + 1, 1))
         good = length
-        # One slow trace may be the garbage collector's doing. Three in a row are the function's.
-        again = (domain.nearest(length - k * domain.modulus, -1) for k in range(3))
-        if wish < far and not _numpy_arrays(graph) and all(map(traces.is_slow, again)):
+        if wish < far and not _numpy_arrays(graph) and traces.is_slow(length, top):
             return good, _too_costly(None)
     return end, limit
 

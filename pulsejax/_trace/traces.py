@@ -27,6 +27,8 @@ ELEMENTS_TO_CHECK = 2**22  # in the longest trace
 ELEMENTS_ON_REQUEST = 2**24  # in a trace at the user's max_length
 
 _MOST_UNROLLED = 2000  # equations that a Python loop over time may add to a trace
+_NOTICEABLE = 0.02  # seconds of this thread's CPU time
+_cache_key = jax.make_user_context(None)
 
 
 class Tracer:
@@ -76,10 +78,7 @@ class Traces:
 
     def at(self, length: int) -> Graph | PulsifyError:
         if length not in self._results:
-            started = time.thread_time()
-            with np.errstate(all="ignore"):  # at lengths that the user never gave; NumPy keeps this per thread
-                self._results[length] = self._trace(length)
-            self._seconds[length] = time.thread_time() - started
+            self._results[length], self._seconds[length] = self._timed(length)
         return self._results[length]
 
     def runs(self, length: int) -> bool:
@@ -114,10 +113,25 @@ class Traces:
         counts = [len(self.graph(n).eqns) for n in self.lengths]
         return len(set(counts)) > 3 and counts == sorted(counts)
 
-    def is_slow(self, length: int) -> bool:
-        """Whether this trace took far more work than most. Arrays that never reach JAX show in no other way."""
-        self.at(length)
-        return self._seconds[length] > 3 * statistics.median(self._seconds[n] for n in self.lengths) + 0.02
+    def is_slow(self, length: int, short: int) -> bool:
+        """Whether a trace takes far more work at `length` than at `short`.
+
+        That is the only sign of a Python loop, or of a NumPy array that never reaches JAX. But one slow trace may be
+        the garbage collector's doing, or the others may have come from jit's cache, so it must repeat without that.
+        """
+        if self._seconds[length] < 3 * statistics.median(self._seconds[n] for n in self.lengths) + _NOTICEABLE:
+            return False
+        usual = min(self._seconds_afresh(short) for _ in range(2))
+        return all(self._seconds_afresh(length) > 2 * usual + _NOTICEABLE for _ in range(3))
+
+    def _seconds_afresh(self, length: int) -> float:
+        with _cache_key(object()):
+            return self._timed(length)[1]
+
+    def _timed(self, length: int) -> tuple[Graph | PulsifyError, float]:
+        started = time.thread_time()
+        with np.errstate(all="ignore"):  # at lengths that the user never gave; NumPy keeps this per thread
+            return self._trace(length), time.thread_time() - started
 
     def affordable(self, elements: int) -> float:
         """The length at which the constants would have so many elements, if they go on growing as they last did."""
