@@ -57,6 +57,16 @@ def test_a_model_bound_under_a_setting_streams_without_it(setting):
     np.testing.assert_allclose(run(model.stream(), X, 4), rnn(X), atol=1e-5)
 
 
+def test_where_a_live_stream_cannot_start():
+    model = pulsify(rnn, 4).bind(X)
+    with pytest.raises(PulsifyError, match="under jit"):
+        jax.jit(lambda: model.stream())()
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))):
+        model = pulsify(rnn, 4).bind(X)
+    with pytest.raises(PulsifyError, match="explicit axes"):
+        model.pool(2)
+
+
 def test_a_model_keeps_the_width_and_the_precision_of_bind():
     x = X.astype(np.float64) / 3
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
@@ -140,7 +150,7 @@ def test_close_confirms_the_streams_own_length():
     key = pool.open()
     stream.push(x), pool.push({key: x})
     for close in (stream.close, lambda: pool.close(key), lambda: pulsify(odd_one_out, 4).bind(x)):
-        with pytest.raises(PulsifyError, match=r"1237|no simple rule"):
+        with pytest.raises(PulsifyError, match="runs another program"):
             close()
     stream.push(x[:1])
     assert (len(stream.close()), len(pool.close(key, check=False))) == (2, 1)

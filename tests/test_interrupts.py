@@ -108,6 +108,17 @@ def test_an_interrupted_call_spares_the_pools_other_streams(model, call):
     assert point > 5
 
 
+def test_a_pools_first_calls_run_none_of_jaxs_python_around_its_state(model):
+    pool, called = model.pool(2), set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
+    try:
+        pool.push({pool.open(): ONES[:8], pool.open(): ONES[:4]})
+    finally:
+        sys.setprofile(None)
+    assert inspect.getfile(type(pool)) in called
+    assert inspect.getfile(jax.stages.Compiled) not in called
+
+
 def test_a_callback_that_raises_breaks_only_its_own_stream(tmp_path):
     def checked(x):
         if (x < 0).any():

@@ -140,8 +140,14 @@ class Model:
 
     @property
     def _compiled(self) -> Compiled:
-        if any(isinstance(x, jax.core.Tracer) for x in (*self._weights, *self._originals)):
+        placed = jax.device_put(np.zeros((), np.int32))  # under jit even this is traced, whatever the weights are
+        if any(isinstance(x, jax.core.Tracer) for x in (placed, *self._weights, *self._originals)):
             raise PulsifyError("a live stream cannot start under jit, grad or vmap. Use init, step and end there.")
+        if self._planned.settings.mesh.explicit_axes:
+            raise PulsifyError(
+                "this model was bound under a mesh with explicit axes, but each live stream runs on one device.",
+                advice="Bind it outside jax.set_mesh. model.pool(size, mesh) spreads streams over a mesh.",
+            )
         if self._live is None:
             with self._planned.compiling, self._planned.settings.live():
                 self._live = self._live or Compiled(self._planned, self._program, self._weights, self._originals)

@@ -14,7 +14,7 @@ import numpy as np
 from pulsejax._trace.source import is_users
 
 _MOST_OBJECTS = 2**16
-_OPAQUE = (jax.Array, types.ModuleType, types.CodeType, types.FrameType)
+_OPAQUE = (jax.Array, types.ModuleType, types.CodeType, types.FrameType, type(jax.tree_util.default_registry))
 
 
 class Surroundings:
