@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pulsejax._plan.builder import RULES
+from pulsejax._rules import rules
 from pulsejax._trace.flatten import INLINED
 
 HEAD = """# Primitives
@@ -18,9 +18,8 @@ see [adding a rule](architecture.md#adding-a-rule). `python docs/list_primitives
 
 def page() -> str:
     groups = {"Inlined.": sorted(INLINED)}
-    for name, rule in sorted(RULES.items()):
-        if "register_rule." not in rule.summary:
-            groups.setdefault(rule.summary, []).append(name)
+    for name, rule in sorted((name, rule) for name, rule in rules().items() if isinstance(name, str)):
+        groups.setdefault(rule.summary, []).append(name)
     rows = sorted(groups.items(), key=lambda group: (group[0].startswith("Refused"), group[1]))
     return HEAD + "".join(f"| {', '.join(f'`{name}`' for name in names)} | {summary} |\n" for summary, names in rows)
 

@@ -4,7 +4,8 @@ from pulsejax import testing
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._explain.report import Report
 from pulsejax._functions import Hits, diag_gather, nonzero
-from pulsejax._lower.program import Flag, State
+from pulsejax._ir.steps import Flag
+from pulsejax._lower.program import State
 from pulsejax._rules.extension import Window, register_rule
 from pulsejax._runtime.model import Model
 from pulsejax._runtime.pool import Pool

@@ -84,10 +84,10 @@ def own_frames(traceback: Any) -> Iterator[tuple[CodeType, int]]:
         yield code, offset
 
 
-def is_jax_function(jaxpr: Any) -> bool:
-    """Whether JAX's own library defines the function that `jaxpr` came from."""
+def is_softmax(jaxpr: Any) -> bool:
+    """Whether `jaxpr` came from `jax.nn.softmax`, which has a derivative of its own under some settings."""
     with _internals():
-        return f" at {jax.__path__[0]}" in (open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
+        return (open_jaxpr(jaxpr)[0].debug_info.func_src_info or "").startswith(f"_softmax at {jax.__path__[0]}")
 
 
 def _install(owner: Any, name: str, substitute: Callable[..., Any]) -> None:

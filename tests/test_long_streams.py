@@ -30,7 +30,7 @@ def test_a_late_clock_gives_the_same_frames(fn):
     model = pulsify(fn, 4).bind(X)
     assert model.max_length is None
     state, _ = model.step(model.init(), X[:120])
-    horizon = model._planned.plan.horizon
+    horizon = model._planned.plan.clock.horizon
     assert 2**30 < 4 * horizon < 2**31
     expected = finish(model, state)[1]
     for pulses in (2**24 // 4, horizon):

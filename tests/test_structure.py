@@ -10,13 +10,14 @@ import pytest
 from jax.extend.core import Primitive, primitives
 
 import pulsejax
-from pulsejax._plan.builder import RULES
+from pulsejax._rules import rules
 from pulsejax._trace.flatten import INLINED
 
 ROOT = Path(__file__).parent.parent
 LAYERS = (
-    "_version _errors _compat _functions _index _trace _plan _rules _lower _explain _runtime testing __init__".split()
-)
+    "_version _errors _compat _functions _index _trace _ir _define _facts _plan _rules _compile _lower _explain "
+    "_runtime testing __init__"
+).split()
 
 
 def imports(path):
@@ -41,7 +42,7 @@ def test_every_public_primitive_has_a_rule_or_a_reasoned_refusal():
     modules = (jax.lax, jax.lax.linalg, primitives)
     found = {p.name for module in modules for p in vars(module).values() if isinstance(p, Primitive)}
     assert len(found) > 150
-    assert found - RULES.keys() - INLINED.keys() == set()
+    assert found - rules().keys() - INLINED.keys() == set()
 
 
 def test_the_manuals_table_of_primitives_is_current():

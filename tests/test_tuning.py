@@ -9,8 +9,8 @@ from jax import lax
 from layers import conv, dense, normal, positions, run
 
 from pulsejax import pulsify
-from pulsejax._lower import tuning
 from pulsejax._lower.program import Program
+from pulsejax._lower.xla import tuning
 
 X = normal(36, 8)
 

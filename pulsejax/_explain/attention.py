@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from pulsejax._ir.nodes import Contract
+from pulsejax._ir.ops import Reduce
+from pulsejax._ir.steps import Span
+from pulsejax._ir.values import Value, ancestors
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.reduce import Reduce
-from pulsejax._plan.values import Span, Value, ancestors
+from pulsejax._plan.tiles import key_spans
 
 
 class Attention(NamedTuple):
@@ -28,13 +31,13 @@ def scores_of(value: Value) -> list[Value]:
 
 def attentions(plan: Plan) -> list[Attention]:
     """One for each set of scores: a softmax's own maximum and sum are left out."""
-    frame = plan.frame()
+    tick = plan.tick()
     reductions = [(x, x.op) for x in plan.delays.delay if isinstance(x.op, Reduce)]
     found, covered = [], set[Value]()
-    for value, op in sorted(reductions, key=lambda pair: (pair[1].params is None, -pair[0].number)):
+    for value, op in sorted(reductions, key=lambda pair: (not isinstance(pair[1].node, Contract), -pair[0].number)):
         bands = scores_of(value)
-        if bands and (op.params is not None or covered.isdisjoint(bands)):
+        if bands and (isinstance(op.node, Contract) or covered.isdisjoint(bands)):
             covered.update(ancestors(bands, through=lambda x: len(x.axes) > 1))
-            queries = plan.own_span(value, frame)
-            found.append(Attention(value, op, queries, op.keys(value, frame, (queries,))))
+            queries = plan.delays.own_span(value, tick)
+            found.append(Attention(value, op, queries, key_spans(value, (queries,), tick)))
     return sorted(found, key=lambda attention: attention.value.number)

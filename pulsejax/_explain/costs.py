@@ -9,8 +9,10 @@ from pulsejax._explain import memory, work
 from pulsejax._explain.attention import attentions
 from pulsejax._explain.figures import LineCost, Note, Place
 from pulsejax._explain.latency import Rise
+from pulsejax._ir.ops import is_skew
+from pulsejax._ir.steps import Kept, Read, Store
+from pulsejax._ir.values import Value
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Kept, Read, Value
 
 
 def place_of(line: Line | None) -> Place | None:
@@ -46,17 +48,17 @@ def notes(plan: Plan, owners: dict[Kept, Value]) -> list[Note]:
 def _notable(plan: Plan, owners: dict[Kept, Value]) -> Iterator[tuple[Value, str, str]]:
     yield from ((attention.value, "attention", f"a tile of {attention.tile}") for attention in attentions(plan))
     skews = {}
-    for key, tile in plan.step(plan.frame()).tiles.items():
-        if isinstance(key, Read) and key.value.op.label == "diag_gather":
+    for key, tile in plan.step(plan.tick()).tiles.items():
+        if isinstance(key, Read) and is_skew(key.value):
             for source in (k for k in tile.inputs if isinstance(k, Read) and k.value is key.value.op.needs[0].value):
                 skews[key.value] = " to ".join(" by ".join(str(s.size) for s in k.spans) for k in (source, key))
     yield from ((value, "diag_gather", f"skews {sizes}") for value, sizes in skews.items())
     for kept, owner in owners.items():
-        if kept.kind == "head":
+        if kept.kind is Store.HEAD:
             yield owner, "cache", f"reads from the first {_frames(plan.sizes[kept])}"
-        elif kept.kind == "carry":
+        elif kept.kind is Store.CARRY:
             yield owner, "recurrence", f"{owner.name} over {_frames(plan.delays.rate(owner))}"
 
 
 def _frames(count: int) -> str:
-    return f"{count} frame{'s' * (count != 1)}"
+    return "1 frame" if count == 1 else f"{count} frames"

@@ -7,8 +7,8 @@ import numpy as np
 
 from pulsejax._explain.links import Link, Links, rate_of
 from pulsejax._explain.reach import link_reach
+from pulsejax._ir.values import Value
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Value
 
 
 class Rise(NamedTuple):
@@ -21,7 +21,7 @@ class Rise(NamedTuple):
 
 def delay_of(plan: Plan, stream: Value) -> Fraction:
     """In units of T."""
-    return plan.delays.delay.get(stream, plan.out_delay.get(stream, 0)) / rate_of(stream)
+    return plan.delays.delay.get(stream, plan.delays.emitted.get(stream, 0)) / rate_of(stream)
 
 
 def delay_paths(plan: Plan, links: Links) -> dict[Value, tuple[Rise, ...]]:

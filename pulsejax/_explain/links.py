@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from pulsejax._index.coords import Shape, inside
 from pulsejax._index.expr import Size, both, substitute, unbounded, within
-from pulsejax._plan.frame import frames_per_pulse
-from pulsejax._plan.ops import Map
+from pulsejax._ir.ops import Choose, Map, Sliding
+from pulsejax._ir.steps import frames_per_pulse
+from pulsejax._ir.values import Value
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.sliding import Sliding
-from pulsejax._plan.values import Value
 
 NOW = unbounded("now", 0)  # the reader's frame
 
@@ -43,8 +42,8 @@ def cause_among(chain: Sequence[Value]) -> Value:
 
 def _works_per_frame(value: Value) -> bool:
     if isinstance(value.op, Sliding):
-        return all(reach.taps == 1 for reach in value.op.reach.values() if reach.axis in value.axes)
-    return isinstance(value.op, Map)
+        return all(taps.count == 1 for taps in value.op.taps.values() if taps.axis in value.axes)
+    return isinstance(value.op, (Map, Choose))
 
 
 def links_of(plan: Plan) -> Links:

@@ -9,8 +9,9 @@ from pulsejax._explain.links import cause_among
 from pulsejax._index.coords import unending
 from pulsejax._index.expr import INF
 from pulsejax._index.solve import least
+from pulsejax._ir.steps import Kept, Read, Store, Written
+from pulsejax._ir.values import Value
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Kept, Read, Value, Written
 
 
 def bytes_of(plan: Plan, kept: Kept) -> int:
@@ -20,14 +21,16 @@ def bytes_of(plan: Plan, kept: Kept) -> int:
 def owners(plan: Plan) -> dict[Kept, Value]:
     """A buffer belongs to the operation that reads furthest back in it, and a carry to its recurrence."""
     furthest = {kept: (INF, kept.value) for kept in plan.sizes}
-    for step in (plan.step(plan.frame()), plan.step(plan.end_frame(1))):
-        readers = {operand: key for key, tile in reversed(step.tiles.items()) for operand in tile.inputs}
+    for step in (plan.step(plan.tick()), plan.step(plan.end_tick())):
+        readers = {operand: key for key, tile in [*step.tiles.items()][::-1] for operand in tile.inputs}
         for key, tile in step.tiles.items():
-            for operand in tile.inputs if isinstance(key, Read) else ():
+            if not isinstance(key, Read):
+                continue
+            for operand in tile.inputs:
                 kept = operand.kept if isinstance(operand, Written) else operand
-                if isinstance(kept, Kept) and kept.kind != "carry":
-                    start = unending(key.spans[0].start) - plan.own_span(kept.value, step.frame).start
-                    if (back := least(start, step.frame.given)) < furthest[kept][0]:
+                if isinstance(kept, Kept) and kept.kind is not Store.CARRY:
+                    start = unending(key.spans[0].start) - plan.delays.own_span(kept.value, step.tick).start
+                    if (back := least(start, step.tick.given)) < furthest[kept][0]:
                         furthest[kept] = back, _owner(plan, readers, key)
     return {kept: owner for kept, (_, owner) in furthest.items()}
 

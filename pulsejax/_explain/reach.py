@@ -11,9 +11,10 @@ from pulsejax._explain.links import NOW, Link, Links, rate_of
 from pulsejax._index.coords import T
 from pulsejax._index.expr import INF, Size, leaves, of_atom, period, substitute
 from pulsejax._index.solve import greatest, least
-from pulsejax._plan.frame import UNBOUNDED
+from pulsejax._ir.ops import Recurrence
+from pulsejax._ir.steps import UNBOUNDED
+from pulsejax._ir.values import Value
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Value
 
 _FAR, _LENGTH = 2**32, 2**48
 
@@ -70,7 +71,7 @@ def input_reach(plan: Plan, links: Links, unit: int) -> dict[Value, Reach]:
             start, stop = np.minimum(start, first), np.maximum(stop, last)
         if any(not link.source.axes and _is_read_far_in(plan, link) for link in links[value]):
             start[:] = -INF
-        if value.op.remembers and (start < INF).any():
+        if isinstance(value.op, Recurrence) and (start < INF).any():
             start[:], stop = -INF, np.maximum(np.maximum.accumulate(stop), stop.max() - cycle * unit)
         found[value] = Reach(start, stop, cycle * unit)
     return found

@@ -23,8 +23,8 @@ from pulsejax._index.expr import (
     within,
 )
 from pulsejax._index.solve import greatest, least, possible
-from pulsejax._plan.reduce import KEY
-from pulsejax._plan.values import Value, ancestors
+from pulsejax._ir.ops import KEY, Recurrence
+from pulsejax._ir.values import Value, ancestors
 
 _POINTS_AT_ONCE = 2**22
 
@@ -42,7 +42,7 @@ def dependence(links: Links, output: Value, source: Value, length: int) -> np.nd
     for value in reversed(ancestors([output])):
         if value is source or (bits := needed.pop(value, None)) is None:
             continue
-        if value.op.remembers:
+        if isinstance(value.op, Recurrence):
             bits = np.bitwise_or.accumulate(bits[::-1])[::-1]
         for link in links[value]:
             target = needed.setdefault(link.source, blank(link.source))

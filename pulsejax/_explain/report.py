@@ -18,8 +18,9 @@ from pulsejax._explain.figures import Figures, Hop, Input, Output
 from pulsejax._explain.latency import Rise, delay_of, delay_paths
 from pulsejax._explain.links import Links, links_of, rate_of
 from pulsejax._index.expr import INF, evaluate
+from pulsejax._ir.ops import is_skew
+from pulsejax._ir.values import Value, ancestors
 from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Value, ancestors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -94,7 +95,7 @@ class Report(Figures):
             raise PulsifyError(f"there is nothing to draw: {length} input frames give no query.")
         steps = []
         for step in range(-(-(len(matrix) + max(self._plan.delays.delay[value], 0)) // queries.size)):
-            query, *starts = (evaluate(span.start, {self._plan.frame().clock.atom: step}) for span in (queries, *keys))
+            query, *starts = (evaluate(span.start, {self._plan.tick().clock.atom: step}) for span in (queries, *keys))
             steps.append([(key, query, span.size, queries.size) for key, span in zip(starts, keys, strict=True)])
         title = f"{tables.label(costs.place_of(value.line))}: {attention.tile} per step"
         return plots.mask(matrix, steps, 2 * len(steps) // 3, title, ax)
@@ -133,7 +134,7 @@ def explain(
     def describe(name: str, y: Value) -> Output:
         if not y.axes:
             return Output(name)
-        delay = plan.out_delay[y]
+        delay = plan.delays.emitted[y]
         return Output(
             name,
             rate=plan.delays.rate(y),
@@ -160,7 +161,7 @@ def explain(
 
 
 def _hop(rise: Rise, unit: int) -> Hop:
-    name = "attention" if scores_of(rise.cause) else rise.cause.name
+    name = "attention" if scores_of(rise.cause) else "diag_gather" if is_skew(rise.cause) else rise.cause.name
     return Hop(costs.place_of(rise.cause.line), name, float(rise.added * unit), float(rise.total * unit))
 
 

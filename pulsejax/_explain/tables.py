@@ -130,8 +130,8 @@ def _lines(figures: Figures) -> list[tuple[str, ...]]:
     def costs(delay: float, state: int, flops: int) -> tuple[str, ...]:
         return (
             _time(figures, delay, sign="+") if delay else "",
-            _bytes(state) * (state > 0),
-            _count(flops) * (flops > 0),
+            _bytes(state) if state else "",
+            _count(flops) if flops else "",
         )
 
     rest = sorted(figures.lines, key=share, reverse=True)[_MOST_ROWS:] if len(figures.lines) > _MOST_ROWS + 1 else []

@@ -4,42 +4,21 @@ No tile of such a result is a tile of its operand. But what follows usually undo
 everything that only moves data are composed, and the composition is streamed. This is how the skew trick folds.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from pulsejax._errors import PulsifyError, Reason
-from pulsejax._index.coords import Shape, coordinates, flat_index, inside, time_axes
+from pulsejax._index.coords import Shape, coordinates, flat_index
 from pulsejax._index.expr import Size, both, either, has_product, within
 from pulsejax._index.polynomial import divide
 from pulsejax._index.solve import possible, simplify
-from pulsejax._plan.ops import Index, Map
-from pulsejax._plan.reduce import MONOIDS
-from pulsejax._plan.values import Meaning, Need, Op, Value, ancestors
-from pulsejax._plan.view import View
-from pulsejax._trace.graph import Eqn
-
-if TYPE_CHECKING:
-    from pulsejax._plan.builder import Builder
-
-Groups = Sequence[tuple[Sequence[int], Sequence[int]]]  # operand axes and result axes that hold the same elements
+from pulsejax._ir.ops import Choose, Groups, Index, Map, Mix, View
+from pulsejax._ir.values import Facts, Need, Value, all_of, ancestors
+from pulsejax._plan.maker import Maker
 
 
-class Mix(Op):
-    """A reshape that cannot be computed by tiles.
-
-    If it is `[B, T] -> [B * T]`, `interleaved` holds the same frames in the order `[T * B]`, and `batch` is B.
-    """
-
-    def __init__(self, source: Value, groups: Groups, interleaved: Value | None, batch: int) -> None:
-        self.source, self.groups, self.interleaved, self.batch = source, groups, interleaved, batch
-        self.needs = [Need(source, coordinates(source.shape, "r"))]
-
-
-def mix(b: Builder, source: Value, shape: Shape, groups: Groups, twin: Value | None = None, batch: int = 0) -> Value:
-    value = b.add(Mix(source, groups, twin, batch), shape, source.dtype, Meaning())
+def mix(b: Maker, source: Value, shape: Shape, groups: Groups, twin: Value | None = None, batch: int = 0) -> Value:
+    value = b.add(Mix((all_of(source),), source, groups, twin, batch), shape, source.dtype, Facts())
     b.tangled.add(value)
     return value
 
@@ -57,7 +36,7 @@ def _unflatten(flat: Size, sizes: Sequence[Size], given: Size) -> list[tuple[Siz
     return None if cases is None else found
 
 
-def _locate(b: Builder, value: Value, index: Shape, when: Size, given: Size) -> Iterator[Need]:
+def _locate(b: Maker, value: Value, index: Shape, when: Size, given: Size) -> Iterator[Need]:
     """The elements of untangled values that `value[index]` copies."""
     op = value.op
     if value not in b.tangled or isinstance(op, Index) or not value.timed:
@@ -89,7 +68,7 @@ def _locate(b: Builder, value: Value, index: Shape, when: Size, given: Size) -> 
         yield from _locate(b, op.source, where, both(case, real), given)
 
 
-def _cannot(b: Builder, value: Value) -> PulsifyError:
+def _cannot(b: Maker, value: Value) -> PulsifyError:
     return PulsifyError(
         "this reshape spreads each frame over the whole result, and what follows does not gather them again.",
         Reason.FUTURE,
@@ -98,8 +77,8 @@ def _cannot(b: Builder, value: Value) -> PulsifyError:
     )
 
 
-def untangle(b: Builder, value: Value) -> Value:
-    user, given = b.eqn, both(b.domain.condition, inside(value.coords, value.shape))
+def untangle(b: Maker, value: Value) -> Value:
+    user, given = b.eqn, b.given(value.shape)
     regions: dict[tuple[Value, Shape], Size] = {}
     for source, where, when in _locate(b, value, value.coords, 1, given):
         regions[source, where] = either(regions.get((source, where), 0), when)
@@ -112,36 +91,17 @@ def untangle(b: Builder, value: Value) -> Value:
     return result
 
 
-def on_interleaved(b: Builder, eqn: Eqn, operands: list[Value]) -> list[Value] | None:
-    """Per-frame work does not mind the order of frames, so after `[B, T] -> [B * T]` it runs on `[T * B]`."""
-    streams = [x for x in operands if x.axes and not _is_even(x)]
-    batches = {x.op.batch if isinstance(x.op, Mix) else 0 for x in streams}
-    shapes = [x.shape for x in streams] + [v.shape for v in eqn.outputs]
-    sizes = {tuple(shape[axis] for axis in time_axes(shape)) for shape in shapes}
-    totals = eqn.name in MONOIDS and not time_axes(eqn.outputs[0].shape)  # nor does a sum over all of them
-    if len(batches) != 1 or not (len(sizes) == 1 or totals) or not (batch := batches.pop()):
-        return None
-    twins = [x.op.interleaved if isinstance(x.op, Mix) and x.op.interleaved else x for x in operands]
-    results = b.apply(eqn, twins)
-    if totals:
-        return results
-    made = ancestors(results, through=lambda value: value not in twins)
-    if any(not isinstance(x.op, Map) for x in made if x not in twins and x.timed):
-        return None
-    return [refold(b, x, batch) for x in results]
-
-
-def _is_even(x: Value) -> bool:
+def is_even(x: Value) -> bool:
     """Whether every frame of `x` is the same."""
     sources = ancestors([x], through=lambda value: bool(value.axes))
-    return not x.data and all(isinstance(s.op, Map) and s.op.moves for s in sources if s.axes)
+    return not x.data and all(isinstance(s.op, (Map, Choose)) and s.op.moves for s in sources if s.axes)
 
 
-def refold(b: Builder, interleaved: Value, batch: int) -> Value:
+def refold(b: Maker, interleaved: Value, batch: int) -> Value:
     """From the order `[T * B]` back to `[B * T]`."""
     (axis,), shape = interleaved.axes, interleaved.shape
     split = (*shape[:axis], batch, shape[axis] // batch, *shape[axis + 1 :])
     xs = coordinates(split)
     source = b.view(interleaved, split, [*xs[:axis], xs[axis + 1] * batch + xs[axis], *xs[axis + 2 :]])
-    groups = [([a + (a > axis)] if a != axis else [a, a + 1], [a]) for a in range(len(shape))]
+    groups = [([a] if a < axis else [a, a + 1] if a == axis else [a + 1], [a]) for a in range(len(shape))]
     return mix(b, source, shape, groups, interleaved, batch)

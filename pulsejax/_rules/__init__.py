@@ -1,5 +1,22 @@
-"""One file for each family of primitives. Importing them fills the rule table."""
+"""One file, with one table, for each family of primitives."""
 
-from pulsejax._rules import axes, contract, control, indexing, movement, pointwise, recurrent, refused, window
+from pulsejax._plan.builder import Rules
+from pulsejax._rules import (
+    axes,
+    contract,
+    control,
+    extension,
+    indexing,
+    movement,
+    pointwise,
+    recurrent,
+    refused,
+    window,
+)
 
-__all__ = ["axes", "contract", "control", "indexing", "movement", "pointwise", "recurrent", "refused", "window"]
+_FAMILIES = (axes, contract, control, indexing, movement, pointwise, recurrent, refused, window, extension)
+
+
+def rules() -> Rules:
+    """Every rule, by the name of a primitive of JAX's, or by a primitive of the user's."""
+    return {key: rule for family in _FAMILIES for key, rule in family.rule.items()}

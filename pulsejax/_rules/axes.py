@@ -1,37 +1,39 @@
 """Operations that rearrange, or work along, axes other than time, and reshapes that split or merge time."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import jax.numpy as jnp
-from jax import lax
+from collections.abc import Sequence
 
 from pulsejax._errors import Reason
+from pulsejax._facts import floats
 from pulsejax._index.coords import Shape, at_length, coordinates, flat_index, time_axes
 from pulsejax._index.expr import Expr, Size
+from pulsejax._ir.monoids import is_integral
+from pulsejax._ir.nodes import Node, made, traced
+from pulsejax._ir.ops import Groups, Map
+from pulsejax._ir.values import Need, Value
 from pulsejax._plan import tangle
-from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.ops import Map
-from pulsejax._plan.values import Meaning, Need, Value
+from pulsejax._plan.builder import Builder, Table
+from pulsejax._plan.maker import Maker
 from pulsejax._trace.graph import Eqn
-from pulsejax._trace.run import rebind
+
+rule = Table()
 
 
-def rearranged(b: Builder, apply: Callable[..., Any], x: Value, shape: Shape, where: Sequence[Size]) -> Value:
-    """`x[where]`, which `apply(tile_shape, tile)` computes because every frame stays in place."""
-    return b.add(Map(apply, [Need(x, tuple(where))], moves=True), shape, x.dtype)
+def rearranged(b: Maker, node: Node, x: Value, shape: Shape, where: Sequence[Size]) -> Value:
+    """`x[where]`, which `node` computes on a tile because every frame stays in place."""
+    return b.add(Map((Need(x, tuple(where)),), node, copies=True), shape, x.dtype)
 
 
-@rule("iota", "Streams: a position value.", symbolic=True)
+@rule("iota", "Streams: a position value.", symbolic=True, knows="dimension dtype shape")
 def _iota(b: Builder, eqn: Eqn) -> Value:
     (out,), axis = eqn.outputs, eqn.params["dimension"]
-    narrow = jnp.dtype(out.dtype).itemsize < 4 or jnp.issubdtype(out.dtype, jnp.complexfloating)
+    position = coordinates(out.shape)[axis]
     if not eqn.varies:
-        op = Map(lambda shape: lax.broadcasted_iota(out.dtype, shape, axis), [])
-        return b.add(op, out.shape, out.dtype, Meaning(None if narrow else coordinates(out.shape)[axis]))
-    positions = b.index(coordinates(out.shape)[axis], out.shape, "int32" if narrow else out.dtype)
-    return b.pointwise(lambda x: x.astype(out.dtype), positions, dtype=out.dtype) if narrow else positions
+        facts = b.facts_of_positions(position, out.shape, out.dtype)
+        return b.add(Map((), made("iota", dimension=axis)), out.shape, out.dtype, facts)
+    if floats.has_ramps(out.dtype) or is_integral(out.dtype):
+        return b.index(position, out.shape, out.dtype)
+    return b.cast(b.index(position, out.shape), out.dtype)
 
 
 @rule("empty empty2", "Streams, as zeros.")
@@ -39,27 +41,27 @@ def _empty(b: Builder, eqn: Eqn) -> Value:
     return b.zeros(eqn.outputs[0].shape, eqn.outputs[0].dtype)
 
 
-def broadcast(b: Builder, x: Value, shape: Shape, dims: Sequence[int]) -> Value:
+def broadcast(b: Maker, x: Value, shape: Shape, dims: Sequence[int]) -> Value:
     if shape == x.shape:
         return x
     where = [0 if n == 1 else coordinates(shape)[axis] for n, axis in zip(x.shape, dims, strict=True)]
-    return rearranged(b, lambda shape, tile: lax.broadcast_in_dim(tile, shape, dims), x, shape, where)
+    return rearranged(b, made("broadcast_in_dim", dimensions=tuple(dims)), x, shape, where)
 
 
-@rule("broadcast_in_dim", "Streams.", moves=True)
+@rule("broadcast_in_dim", "Streams.", moves=True, knows="broadcast_dimensions shape")
 def _broadcast(b: Builder, eqn: Eqn, x: Value) -> Value:
     return broadcast(b, x, eqn.outputs[0].shape, eqn.params["broadcast_dimensions"])
 
 
-def transpose(b: Builder, x: Value, order: Sequence[int]) -> Value:
+def transpose(b: Maker, x: Value, order: Sequence[int]) -> Value:
     if list(order) == sorted(order):
         return x
     shape = tuple(x.shape[axis] for axis in order)
     where = [coordinates(shape)[list(order).index(axis)] for axis in range(len(order))]
-    return rearranged(b, lambda _, tile: lax.transpose(tile, order), x, shape, where)
+    return rearranged(b, made("transpose", permutation=tuple(order)), x, shape, where)
 
 
-@rule("transpose", "Streams.", moves=True)
+@rule("transpose", "Streams.", moves=True, knows="permutation")
 def _transpose(b: Builder, eqn: Eqn, x: Value) -> Value:
     return transpose(b, x, eqn.params["permutation"])
 
@@ -68,6 +70,7 @@ def _transpose(b: Builder, eqn: Eqn, x: Value) -> Value:
     "reshape squeeze",
     "Streams, splitting or merging time too. One that spreads frames apart streams if later moves gather them again.",
     moves=True,
+    knows="dimensions new_sizes",
 )
 def _reshape(b: Builder, eqn: Eqn, x: Value) -> Value:
     if eqn.name == "reshape" and eqn.params["dimensions"] is not None:
@@ -75,7 +78,7 @@ def _reshape(b: Builder, eqn: Eqn, x: Value) -> Value:
     return reshape(b, x, eqn.outputs[0].shape)
 
 
-def reshape(b: Builder, x: Value, shape: Shape) -> Value:
+def reshape(b: Maker, x: Value, shape: Shape) -> Value:
     if shape == x.shape:
         return x
     groups = _groups(b, x.shape, shape)
@@ -85,10 +88,10 @@ def reshape(b: Builder, x: Value, shape: Shape) -> Value:
     where = _source_index(x.shape, shape, groups)
     if any(time_axes(tuple(old)) and len(old) + len(new) > 2 for old, new in sides):
         return b.view(x, shape, where)
-    return rearranged(b, lambda shape, tile: lax.reshape(tile, shape), x, shape, where)
+    return rearranged(b, made("reshape"), x, shape, where)
 
 
-def _groups(b: Builder, old: Shape, new: Shape) -> tangle.Groups:
+def _groups(b: Maker, old: Shape, new: Shape) -> Groups:
     """The shortest runs of axes that hold the same elements before and after."""
     lengths = [b.domain.nearest(b.domain.shortest + n, 1) for n in (1_000_003, 1_999_993, 3_000_017)]
 
@@ -106,7 +109,7 @@ def _groups(b: Builder, old: Shape, new: Shape) -> tangle.Groups:
     return groups
 
 
-def _source_index(old: Shape, new: Shape, groups: tangle.Groups) -> list[Size]:
+def _source_index(old: Shape, new: Shape, groups: Groups) -> list[Size]:
     where: list[Size] = [0] * len(old)
     for taken, given in groups:
         flat = flat_index([coordinates(new)[axis] for axis in given], [new[axis] for axis in given])
@@ -118,7 +121,7 @@ def _source_index(old: Shape, new: Shape, groups: tangle.Groups) -> list[Size]:
     return where
 
 
-def _mix(b: Builder, x: Value, shape: Shape, groups: tangle.Groups) -> Value:
+def _mix(b: Maker, x: Value, shape: Shape, groups: Groups) -> Value:
     if len(x.axes) == 1 and x not in b.tangled:
         taken, given = next(group for group in groups if x.axes[0] in group[0])
         if len(given) == 1 and taken[-1] == x.axes[0]:
@@ -129,8 +132,8 @@ def _mix(b: Builder, x: Value, shape: Shape, groups: tangle.Groups) -> Value:
     return tangle.mix(b, x, shape, groups)
 
 
-def per_frame(b: Builder, eqn: Eqn, operands: Sequence[Value], apply: Callable[..., Sequence[Any]]) -> list[Value]:
-    """Results of `apply(tile_sizes, *tiles)`, where the k-th time axis of every operand is the k-th of every result."""
+def per_frame(b: Builder, eqn: Eqn, operands: Sequence[Value], node: Node) -> list[Value]:
+    """The results of `node`, where the k-th time axis of every operand is the k-th of every result."""
     outs = eqn.outputs
     shape = outs[0].shape if len(outs) == 1 else tuple(n for n in outs[0].shape if isinstance(n, Expr))
     times = [coordinates(shape)[axis] for axis in time_axes(shape)]
@@ -140,21 +143,16 @@ def per_frame(b: Builder, eqn: Eqn, operands: Sequence[Value], apply: Callable[.
             raise b.refusal(f"the time axes of {eqn.name} do not line up.", Reason.NO_RULE, "Split the call.")
         placed = dict(zip(x.axes, times, strict=False))
         needs.append(Need(x, tuple(placed.get(axis, r) for axis, r in enumerate(coordinates(x.shape, "r")))))
-
-    def run(tile: tuple[int, ...], *xs: Any) -> Any:
-        results = apply([tile[axis] for axis in time_axes(shape)], *xs)
-        return results[0] if len(outs) == 1 else tuple(results)
-
-    value = b.add(Map(run, needs), shape, outs[0].dtype if len(outs) == 1 else None)
+    value = b.add(Map(tuple(needs), node), shape, outs[0].dtype if len(outs) == 1 else None)
     return [value] if len(outs) == 1 else b.results(value, outs)
 
 
 def off_time(b: Builder, eqn: Eqn, operands: Sequence[Value], axes: Sequence[int], advice: str) -> list[Value]:
     """An operation that works along `axes`, none of which may be time."""
     for x in operands:
-        if set(x.axes) & {axis + len(x.shape) * (axis < 0) for axis in axes}:
+        if set(x.axes) & {axis if axis >= 0 else axis + len(x.shape) for axis in axes}:
             raise b.refusal(f"{eqn.name} along time makes every frame depend on all the others.", Reason.FUTURE, advice)
-    return per_frame(b, eqn, operands, lambda _, *xs: rebind(eqn, xs))
+    return per_frame(b, eqn, operands, traced(eqn))
 
 
 @rule("sort top_k approx_top_k", "Streams within a frame. Along time it needs the whole future.")

@@ -1,30 +1,31 @@
 """Matrix products and reductions. Over time, a mask turns them into windows; without one they are summaries."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
-
 from pulsejax._errors import Reason
-from pulsejax._index.coords import Shape, at, coordinates, inside, time_axes
+from pulsejax._facts import integers, masks
+from pulsejax._index.coords import Shape, at, coordinates, time_axes
 from pulsejax._index.expr import INF, Expr, Size, both, cells, either, eq, ge, lt, of_atom, substitute, var, within
 from pulsejax._index.solve import greatest, possible
-from pulsejax._plan import meaning
-from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.frame import UNBOUNDED
-from pulsejax._plan.ops import Map
-from pulsejax._plan.reduce import KEY, MONOIDS, Reduce
-from pulsejax._plan.values import Case, Meaning, Need, Value
-from pulsejax._rules import pooling, summary
+from pulsejax._ir import ops
+from pulsejax._ir.monoids import REDUCTIONS, Monoid, is_integral
+from pulsejax._ir.nodes import Contract, Fold, traced
+from pulsejax._ir.ops import KEY, Map
+from pulsejax._ir.steps import UNBOUNDED
+from pulsejax._ir.values import Case, Facts, Need, Value
+from pulsejax._plan.builder import Builder, Table
+from pulsejax._rules import moments, summary
 from pulsejax._rules.axes import broadcast, off_time, reshape, transpose
 from pulsejax._rules.movement import slice_axis
 from pulsejax._trace.graph import Eqn
-from pulsejax._trace.run import rebind
 
-_PRIMITIVES: dict[str, Any] = {kind: getattr(lax, kind) for kind in MONOIDS}
+rule = Table()
+
 _MOST_LAST_KEYS = 1024
+_PAIRWISE = {Monoid.SUM: "add", Monoid.PRODUCT: "mul"} | {
+    monoid: monoid.name.lower() for monoid in (Monoid.MAX, Monoid.MIN, Monoid.OR, Monoid.XOR, Monoid.AND)
+}
 
 
 def _without(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -39,57 +40,62 @@ def _reducing(x: Value, axes: Sequence[int]) -> Need:
 
 
 @rule(
-    "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor",
+    " ".join(REDUCTIONS),
     "Streams within a frame, and over the keys that a mask leaves. Over all of time it is a summary.",
+    knows="axes",
 )
 def _reduce(b: Builder, eqn: Eqn, x: Value) -> Value:
-    return reduce(b, eqn.name, x, eqn.params["axes"])
+    return reduce(b, REDUCTIONS[eqn.name], x, eqn.params["axes"])
 
 
-def reduce(b: Builder, kind: str, x: Value, axes: Sequence[int]) -> Value:
+def reduce(b: Builder, monoid: Monoid, x: Value, axes: Sequence[int]) -> Value:
     fixed, timed = [a for a in axes if a not in x.axes], [a for a in axes if a in x.axes]
     if not axes:
         return x
     # A summary inside the terms is taken out before channels are summed; a mask is best seen before that too.
-    now = timed[-1:] if timed and (x.late or len(x.axes) > 1 or not fixed) else fixed
-    need, shape, apply = _reducing(x, now), _without(x.shape, now), functools.partial(_PRIMITIVES[kind], axes=now)
-    if now is not fixed and (parts := _split_off_last_keys(b, kind, [need], shape)):
-        y = b.pointwise(MONOIDS[kind].combine, *(reduce(b, kind, part, now) for (part,) in parts))
-    elif now is fixed:
-        known = Meaning(cases=meaning.zeros_kept(need))
-        y = b.add(Map(lambda _, tile: apply(tile), [need], params=kind), shape, x.dtype, known)
-    elif (y := _over_keys(b, kind, apply, [need], shape, x.dtype)) is None:  # type: ignore[assignment]
-        y = (kind == "reduce_sum" and x.late and pooling.total(b, x)) or summary.accumulate(b, kind, apply, [x], shape)
-    return reduce(b, kind, y, [a - sum(done < a for done in now) for a in axes if a not in now])
+    over_time = bool(timed) and (x.late or len(x.axes) > 1 or not fixed)
+    now = timed[-1:] if over_time else fixed
+    need, shape, node = _reducing(x, now), _without(x.shape, now), Fold(monoid, tuple(now))
+    if not over_time:
+        y = b.add(Map((need,), node), shape, x.dtype, Facts(cases=masks.zeros_kept(need, coordinates(shape))))
+    elif parts := _split_off_last_keys(b, monoid, [need], shape):
+        y = b.pointwise(_PAIRWISE[monoid], *(reduce(b, monoid, part, now) for (part,) in parts))
+    else:
+        y = (
+            _over_keys(b, monoid, node, [need], shape, x.dtype)
+            or (moments.total(b, x) if monoid is Monoid.SUM and x.late else None)
+            or summary.accumulate(b, node, [x], shape, x.dtype)
+        )
+    return reduce(b, monoid, y, [a - sum(done < a for done in now) for a in axes if a not in now])
 
 
-def _is_neutral(kind: str, dtype: Any, case: Case) -> bool:
-    if kind in ("reduce_max", "reduce_min"):
-        return case.excluded if kind == "reduce_max" else case.number == INF
-    return case.number == MONOIDS[kind].identity(dtype)
+def is_neutral(monoid: Monoid, dtype: Any, case: Case) -> bool:
+    if monoid in (Monoid.MAX, Monoid.MIN):
+        return case.excluded if monoid is Monoid.MAX else case.number == INF
+    return case.number == monoid.identity(dtype)
 
 
 def _key_count(needs: Sequence[Need]) -> Size:
     return needs[0].value.shape[needs[0].where.index(KEY)]
 
 
-def _live_keys(b: Builder, kind: str, needs: Sequence[Need]) -> tuple[Size, list[Case]]:
+def live_keys(b: Builder, monoid: Monoid, needs: Sequence[Need]) -> tuple[Size, list[Case]]:
     """Where a term can change the result, and the cases in which it cannot."""
     dead: list[Size] = []
     dropped: list[Case] = []
     for x, where, _ in needs:
-        if meaning.is_integral(x.dtype) and x.meaning.form is not None:
-            dead.append(at(eq(x.meaning.form, int(MONOIDS[kind].identity(x.dtype))), x.shape, where))
+        if x.facts.integer is not None:
+            dead.append(at(eq(x.facts.integer, int(monoid.identity(x.dtype))), x.shape, where))
         else:
-            cases = [case for case in meaning.cases_of(x.meaning) if _is_neutral(kind, x.dtype, case)]
+            cases = [case for case in masks.cases_of(x.facts) if is_neutral(monoid, x.dtype, case)]
             dead += [at(case.when, x.shape, where) for case in cases]
             dropped += cases
     return b.refine(1 - either(*dead)), dropped
 
 
-def _split_off_last_keys(b: Builder, kind: str, needs: Sequence[Need], shape: Shape) -> list[list[Value]]:
+def _split_off_last_keys(b: Builder, monoid: Monoid, needs: Sequence[Need], shape: Shape) -> list[list[Value]]:
     """The operands in two parts, if every query sees a few keys at the very end, as it does an appended sink."""
-    size, (live, _) = _key_count(needs), _live_keys(b, kind, needs)
+    size, (live, _) = _key_count(needs), live_keys(b, monoid, needs)
     early = both(*(lt(coordinates(shape)[axis], 2**16) for axis in time_axes(shape)))
     count = greatest(size - KEY, both(live, early, within(KEY, UNBOUNDED, size))) if time_axes(shape) else 0
     if not 0 < count <= _MOST_LAST_KEYS:
@@ -99,36 +105,31 @@ def _split_off_last_keys(b: Builder, kind: str, needs: Sequence[Need], shape: Sh
 
 
 def _over_keys(
-    b: Builder,
-    kind: str,
-    apply: Callable[..., Any],
-    needs: Sequence[Need],
-    shape: Shape,
-    dtype: Any,
-    params: Any = None,
+    b: Builder, monoid: Monoid, node: Fold | Contract, needs: Sequence[Need], shape: Shape, dtype: Any
 ) -> Value | None:
-    """A reduction over the keys that the operands' meanings leave; None for a summary."""
+    """A reduction over the keys that the operands' facts leave; None for a summary."""
     size = _key_count(needs)
-    live, dropped = _live_keys(b, kind, needs)
+    live, dropped = live_keys(b, monoid, needs)
     if not time_axes(shape) and greatest(KEY, both(live, ge(size - 1, KEY))) >= UNBOUNDED:
         return None
-    if kind == "reduce_sum" and not all(case.exact for case in dropped):
+    if monoid is Monoid.SUM and not all(case.exact for case in dropped):
         # An empty row is 0 / 0 throughout. Its own position joins the window, so that the NaN shows as offline.
         for own in (x for x, n in zip(coordinates(shape), shape, strict=True) if n is size):
             seen = substitute(live, {KEY: own})
             missed = [1 - substitute(seen, {of_atom(a): truth for a in cells(seen)}) for truth in (0, 1)]
-            if possible(b.domain.condition, inside(coordinates(shape), shape), *missed):
+            if possible(b.given(shape), *missed):
                 live = either(live, eq(KEY, own))
-    fills = [case.number for case in dropped if kind == "reduce_max" and case.number > -INF]
-    return b.add(Reduce(kind, apply, needs, size, live, max(fills, default=None), params), shape, dtype)
+    is_float_maximum = monoid is Monoid.MAX and not is_integral(dtype)
+    fills = [case.number for case in dropped if is_float_maximum and case.number > -INF]
+    return b.add(ops.reduction(monoid, node, needs, size, live, max(fills, default=None)), shape, dtype)
 
 
-@rule("argmax argmin", "Streams within a frame. Over all of time it is a summary.")
+@rule("argmax argmin", "Streams within a frame. Over all of time it is a summary.", knows="axes index_dtype")
 def _argmax(b: Builder, eqn: Eqn, x: Value) -> Value:
     (axis,), (out,) = eqn.params["axes"], eqn.outputs
     if isinstance(size := x.shape[axis], int):
-        op = Map(lambda _, tile: rebind(eqn, [tile])[0], [_reducing(x, [axis])])
-        return b.add(op, out.shape, out.dtype, lambda value: Meaning(meaning.own_cell(value, (0, size - 1))))
+        op = Map((_reducing(x, [axis]),), traced(eqn))
+        return b.add(op, out.shape, out.dtype, lambda value: Facts(integers.own_cell(value, (0, size - 1))))
     if len(x.axes) > 1:
         raise b.refusal(f"{eqn.name} over keys.", Reason.NO_RULE, "Compare the scores with their maximum instead.")
     return summary.position_of_best(b, eqn, x)
@@ -141,9 +142,14 @@ def _general_reduce(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     return off_time(b, eqn, operands, [], "")
 
 
-@rule("dot_general", "Streams within a frame, makes and contracts attention scores, and over all of time is a summary.")
+@rule(
+    "dot_general",
+    "Streams within a frame, makes and contracts attention scores, and over all of time is a summary.",
+    knows="dimension_numbers precision preferred_element_type",
+)
 def _dot(b: Builder, eqn: Eqn, lhs: Value, rhs: Value) -> Value:
     (out,), (contracted, batch) = eqn.outputs, eqn.params["dimension_numbers"]
+    node = Contract(contracted, batch, eqn.params["precision"], eqn.params["preferred_element_type"])
     sizes = [lhs.shape[axis] for axis in contracted[0]]
     summed = [KEY if isinstance(n, Expr) else var(f"r{k}", 0, max(n - 1, 0)) for k, n in enumerate(sizes)]
     xs = coordinates(out.shape)
@@ -152,32 +158,21 @@ def _dot(b: Builder, eqn: Eqn, lhs: Value, rhs: Value) -> Value:
     for x, ours, batched in zip((lhs, rhs), contracted, batch, strict=True):
         placed = dict(zip((*ours, *batched), (*summed, *xs), strict=False))
         needs.append(Need(x, tuple(placed[a] if a in placed else next(free) for a in range(len(x.shape)))))
-
-    def apply(*tiles: Any) -> Any:
-        return rebind(eqn, tiles)[0]
-
     if KEY not in summed:
-        zeros = [case for need in needs for case in meaning.zeros_kept(need)]
-        return b.add(Map(lambda _, *tiles: apply(*tiles), needs, params=eqn), out.shape, out.dtype, _zeros(zeros))
+        zeros = [case for need in needs for case in masks.zeros_kept(need, xs)]
+        return b.add(Map(tuple(needs), node), out.shape, out.dtype, masks.union_of_zeros(zeros))
     if summed.count(KEY) == 1:
-        if parts := _split_off_last_keys(b, "reduce_sum", needs, out.shape):
-            return b.pointwise(jnp.add, *(_dot(b, eqn, *part) for part in parts))
-        if (y := _over_keys(b, "reduce_sum", apply, needs, out.shape, out.dtype, eqn)) is not None:
+        if parts := _split_off_last_keys(b, Monoid.SUM, needs, out.shape):
+            return b.pointwise("or" if out.dtype == bool else "add", *(_dot(b, eqn, *part) for part in parts))
+        if (y := _over_keys(b, Monoid.SUM, node, needs, out.shape, out.dtype)) is not None:
             return y
         if not (lhs.late or rhs.late):
-            return summary.accumulate(b, "reduce_sum", apply, [lhs, rhs], out.shape, out.dtype)
+            return summary.accumulate(b, node, [lhs, rhs], out.shape, out.dtype)
     return _product_then_sum(b, needs, out.shape, out.dtype, sizes, contracted)
 
 
-def _zeros(cases: list[Case]) -> Meaning:
-    """The union of regions that may overlap."""
-    exact = either(*(case.when for case in cases if case.exact))
-    assumed = both(either(*(case.when for case in cases if not case.exact)), 1 - exact)
-    return Meaning(cases=(Case(exact, 0.0), Case(assumed, 0.0, False)))
-
-
 def _product_then_sum(
-    b: Builder, needs: list[Need], shape: Shape, dtype: Any, sizes: list[Size], contracted: Any
+    b: Builder, needs: list[Need], shape: Shape, dtype: Any, sizes: list[Size], contracted: Sequence[Sequence[int]]
 ) -> Value:
     full, xs = (*shape, *sizes), coordinates(shape)
     spread = []
@@ -187,7 +182,8 @@ def _product_then_sum(
         squeezed = reshape(b, x, tuple(x.shape[axis] for axis in axes))
         order = sorted(range(len(axes)), key=targets.__getitem__)
         spread.append(broadcast(b, transpose(b, squeezed, order), full, sorted(targets)))
-    product = b.pointwise(lambda x, y: x.astype(dtype) * y.astype(dtype), *spread, dtype=dtype)
-    product.op.params = "mul"  # type: ignore[attr-defined]
-    product.meaning = meaning.tidy(_zeros([c for x in spread for c in meaning.cases_of(x.meaning) if c.number == 0]))
-    return reduce(b, "reduce_sum", product, range(len(shape), len(full)))
+    product = b.pointwise("and" if dtype == bool else "mul", *(b.cast(x, dtype) for x in spread))
+    if not is_integral(dtype):
+        zeros = masks.union_of_zeros([case for x in spread for case in masks.cases_of(x.facts) if case.number == 0])
+        product.facts = Facts(cases=masks.merged(zeros.cases))
+    return reduce(b, Monoid.OR if dtype == bool else Monoid.SUM, product, range(len(shape), len(full)))

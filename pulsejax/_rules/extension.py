@@ -7,12 +7,14 @@ from jax.extend.core import Primitive
 
 from pulsejax._errors import Reason
 from pulsejax._index.coords import time_axes
-from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.sliding import Reach
-from pulsejax._plan.values import Value
+from pulsejax._ir.nodes import traced
+from pulsejax._ir.ops import Taps
+from pulsejax._ir.values import Value
+from pulsejax._plan.builder import Builder, Rule, Table
 from pulsejax._rules.window import slide
 from pulsejax._trace.graph import Eqn, param_varies
-from pulsejax._trace.run import rebind
+
+rule = Table()
 
 
 class Window(NamedTuple):
@@ -33,9 +35,8 @@ def register_rule(primitive: Primitive, describe: Callable[..., Window | None]) 
     `pulsejax.testing.assert_streams`.
     """
 
-    @rule(primitive.name, "Streams by a rule given to register_rule.")
-    def _(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
-        streams, others = [x for x in operands if x.axes], [x for x in operands if not x.axes]
+    def translate(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
+        streams = [x for x in operands if x.axes]
         axes = tuple(x.axes[0] if x.axes else None for x in operands)
         simple = {x.axes for x in streams} | {time_axes(v.shape) for v in eqn.outputs}
         window = None
@@ -48,10 +49,6 @@ def register_rule(primitive: Primitive, describe: Callable[..., Window | None]) 
                 "Every result needs one time axis, and no parameter may depend on the length.",
             )
         (out_axis,) = time_axes(eqn.outputs[0].shape)
-        reach = {x.axes[0]: Reach(out_axis, window.size, window.stride) for x in streams}
+        return slide(b, eqn, traced(eqn), operands, {x.axes[0]: Taps(out_axis, *window) for x in streams})
 
-        def apply(tiles: tuple) -> list:
-            windows, rest = iter(tiles[: len(streams)]), iter(tiles[len(streams) :])
-            return rebind(eqn, [next(windows if x.axes else rest) for x in operands])
-
-        return slide(b, eqn, apply, streams, others, reach)
+    rule[primitive] = Rule(translate, "Streams by a rule given to register_rule.")

@@ -3,23 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pulsejax._errors import Reason
-from pulsejax._index.coords import Shape, T, at, coordinates, inside, time_axes
+from pulsejax._facts import integers
+from pulsejax._index.coords import Shape, T, at, coordinates, time_axes
 from pulsejax._index.expr import Size, both, cells, clip, leaves, mentions, within
 from pulsejax._index.solve import simplify
-from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.ops import Map
-from pulsejax._plan.recurrence import Final, Recurrence, along, recur
-from pulsejax._plan.scatter import Scatter
-from pulsejax._plan.values import Need, Value
-from pulsejax._rules.movement import scalar
+from pulsejax._ir import ops
+from pulsejax._ir.nodes import Bins, Combine, made, traced
+from pulsejax._ir.ops import Map
+from pulsejax._ir.values import Need, Value
+from pulsejax._plan.builder import Builder, Table
 from pulsejax._rules.pointwise import elementwise
 from pulsejax._trace.graph import Eqn
-from pulsejax._trace.run import rebind
+
+rule = Table()
 
 _FILL = lax.GatherScatterMode.FILL_OR_DROP
 _CLIP = lax.GatherScatterMode.CLIP
@@ -41,7 +40,7 @@ class _Access:
         starts: dict[int, Size],
         batched: dict[int, Size],
     ) -> None:
-        xs, given = coordinates(shape), both(b.domain.condition, inside(coordinates(shape), shape))
+        xs, given = coordinates(shape), b.given(shape)
         offsets = [xs[windows[axis]] if axis in windows else 0 for axis in range(len(x.shape))]
         sizes = [shape[windows[axis]] if axis in windows else 1 for axis in range(len(x.shape))]
         starts = {axis: simplify(b.refine(start), given) for axis, start in starts.items()}
@@ -64,8 +63,7 @@ def _indexed(b: Builder, x: Value, indices: Value, shape: Shape, dims: Sequence[
     window_axes, collapsed, index_map, x_batch, index_batch = dims
     position = [c for axis, c in enumerate(coordinates(shape)) if axis not in window_axes]
     sliced = [axis for axis in range(len(x.shape)) if axis not in (*collapsed, *x_batch)]
-    form = indices.meaning.form
-    assert form is not None
+    form = integers.exact(indices, b.scope)
     starts = {axis: at(form, indices.shape, [*position, k]) for k, axis in enumerate(index_map)}
     batched = {axis: position[k] for axis, k in zip(x_batch, index_batch, strict=True)}
     access = _Access(b, x, shape, dict(zip(sliced, window_axes, strict=True)), starts, batched)
@@ -77,10 +75,6 @@ def _frame_need(x: Value, access: _Access) -> Need:
     return Need(x, tuple(free[axis] if cells(e) or mentions(e, T) else e for axis, e in enumerate(access.clipped)))
 
 
-def _tile_sizes(sizes: Sequence[Size], tile: Any) -> tuple[int, ...]:
-    return tuple(n if isinstance(n, int) else tile.shape[axis] for axis, n in enumerate(sizes))
-
-
 def _whole_windows(x: Value, sizes: Sequence[Size]) -> bool:
     return all(isinstance(n, int) or n is x.shape[axis] for axis, n in enumerate(sizes))
 
@@ -88,63 +82,72 @@ def _whole_windows(x: Value, sizes: Sequence[Size]) -> bool:
 _SUMMARY = "Streams within a frame. Along time, indices must be positions, or data whose reach is provably bounded."
 
 
-@rule("gather", _SUMMARY)
+@rule("gather", _SUMMARY, knows="dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices")
 def _gather(b: Builder, eqn: Eqn, x: Value, indices: Value) -> Value:
     p, (out,) = eqn.params, eqn.outputs
     access, index_need = _indexed(b, x, indices, out.shape, p["dimension_numbers"])
     along_time = access.indexes_time or not access.in_place or not _whole_windows(x, p["slice_sizes"])
     if not along_time and (access.from_data or not indices.timed):
-
-        def apply(_: Any, tile: Any, index: Any) -> Any:
-            return rebind(eqn, [tile, index], slice_sizes=_tile_sizes(p["slice_sizes"], tile))[0]
-
-        return b.add(Map(apply, [_frame_need(x, access), index_need]), out.shape, out.dtype)
+        node = traced(eqn, slice_sizes=p["slice_sizes"])
+        return b.add(Map((_frame_need(x, access), index_need), node), out.shape, out.dtype)
     fill = p["fill_value"] if p["mode"] == _FILL else None
     if not x.axes and not access.from_data and p["mode"] != _CLIP and (fill is None or fill != fill):
-        b.require(access.in_range, out.shape)  # a position table that runs out
+        b.require(access.in_range, out.shape, "A table of positions runs out there.", "Use a longer table.")
     taken = b.view(x, out.shape, access.clipped)
     if p["mode"] != _FILL or access.in_range == 1:
         return taken
-    return _where(b, access.in_range, taken, scalar(b, fill, out.dtype))
+    return _where(b, access.in_range, taken, b.scalar(fill, out.dtype))
 
 
 def _where(b: Builder, when: Size, x: Value, otherwise: Value) -> Value:
     if not cells(when):
         return b.choose(x.shape, [(when, x), (1 - when, otherwise)])
-    return b.pointwise(jnp.where, b.computed(when, x.shape), x, otherwise, dtype=x.dtype)
+    return b.pointwise("select_n", b.computed(when, x.shape, bool), otherwise, x, dtype=x.dtype)
 
 
 def _window_at(b: Builder, x: Value, shape: Shape, starts: Sequence[Value]) -> _Access:
-    forms = {axis: start.meaning.form for axis, start in enumerate(starts) if start.meaning.form is not None}
+    forms = {axis: integers.exact(start, b.scope) for axis, start in enumerate(starts)}
     return _Access(b, x, shape, {axis: axis for axis in forms}, forms, {})
 
 
-@rule("dynamic_slice", _SUMMARY)
+@rule("dynamic_slice", _SUMMARY, knows="slice_sizes")
 def _dynamic_slice(b: Builder, eqn: Eqn, x: Value, *starts: Value) -> Value:
     shape = eqn.outputs[0].shape
     access = _window_at(b, x, shape, starts)
     if not (access.in_place and _whole_windows(x, shape)):
         return b.view(x, shape, access.clipped)
-    needs = [_frame_need(x, access), *(Need(start, ()) for start in starts)]
-    return b.add(Map(lambda sizes, tile, *at: lax.dynamic_slice(tile, at, sizes), needs), shape, x.dtype)
+    needs = _frame_need(x, access), *(Need(start, ()) for start in starts)
+    return b.add(Map(needs, traced(eqn, slice_sizes=shape)), shape, x.dtype)
 
 
-@rule("dynamic_update_slice", _SUMMARY)
+@rule("dynamic_update_slice", _SUMMARY, knows="")
 def _dynamic_update_slice(b: Builder, eqn: Eqn, x: Value, updates: Value, *starts: Value) -> Value:
-    return _scattered(b, "set", x, updates, _window_at(b, x, updates.shape, starts).clipped, 1)
+    return _scattered(b, Combine.SET, x, updates, _window_at(b, x, updates.shape, starts).clipped, 1)
 
 
 _COMBINERS = {
-    "scatter": "set",
-    "scatter-add": "add",
-    "scatter-sub": "subtract",
-    "scatter-mul": "multiply",
-    "scatter-min": "min",
-    "scatter-max": "max",
+    "scatter": Combine.SET,
+    "scatter-add": Combine.ADD,
+    "scatter-sub": Combine.SUBTRACT,
+    "scatter-mul": Combine.MULTIPLY,
+    "scatter-min": Combine.MIN,
+    "scatter-max": Combine.MAX,
 }
+_PAIRWISE = {
+    Combine.ADD: "add",
+    Combine.SUBTRACT: "sub",
+    Combine.MULTIPLY: "mul",
+    Combine.MIN: "min",
+    Combine.MAX: "max",
+}
+_ON_FLAGS = {"add": "or", "mul": "and"}
 
 
-@rule(" ".join(_COMBINERS), _SUMMARY)
+@rule(
+    " ".join(_COMBINERS),
+    _SUMMARY,
+    knows="dimension_numbers indices_are_sorted mode unique_indices update_consts update_jaxpr",
+)
 def _scatter(b: Builder, eqn: Eqn, x: Value, indices: Value, updates: Value) -> Value:
     access, index_need = _indexed(b, x, indices, updates.shape, eqn.params["dimension_numbers"])
     whole = tuple(access.exact) == x.coords and eqn.name != "scatter"  # pointwise, and perhaps a mask
@@ -154,28 +157,28 @@ def _scatter(b: Builder, eqn: Eqn, x: Value, indices: Value, updates: Value) -> 
         needs = [Need(x, x.coords)]
         for y, where in ((indices, index_need.where), (updates, updates.coords)):
             needs.append(Need(y, tuple(own.get(e, r) for e, r in zip(where, coordinates(y.shape, "r"), strict=True))))
-        return b.add(Map(lambda _, *tiles: rebind(eqn, tiles)[0], needs), x.shape, x.dtype)
-    if eqn.name == "scatter" and eqn.params["update_jaxpr"] is not None and eqn.params["update_jaxpr"].eqns:
+        return b.add(Map(tuple(needs), traced(eqn)), x.shape, x.dtype)
+    update = eqn.params["update_jaxpr"]
+    if eqn.name == "scatter" and update is not None and update.outputs != update.inputs[-1:]:
         raise b.refusal(".at[].apply along time.", Reason.NO_RULE, "Use jnp.where with a mask of positions.")
     clips = eqn.params["mode"] == _CLIP
     places, when = (access.clipped, 1) if clips else (access.exact, access.in_range)
     return _scattered(b, _COMBINERS[eqn.name], x, updates, places, when)
 
 
-def _scattered(b: Builder, combine: str, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
+def _scattered(b: Builder, combine: Combine, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
     if 0 in updates.shape:
         return x
     if not x.axes and updates.axes:
         return _into_bins(b, combine, x, updates, where, when)
     if (source := _as_shift(x, updates, where, when)) is not None:
         new, lands = b.view(updates, x.shape, source[0]), source[1]
-        if combine != "set":
-            name = {"subtract": "sub", "multiply": "mul"}.get(combine, combine)
-            fn = getattr(jnp, {"min": "minimum", "max": "maximum"}.get(combine, combine))
-            new = elementwise(b, name, fn, [x, new], x.shape, x.dtype)
-        return b.choose(x.shape, [(lands, new), (1 - lands, x)], eager=True)
+        if (name := _PAIRWISE.get(combine)) is not None:
+            name = _ON_FLAGS.get(name, name) if x.dtype == bool else name
+            new = elementwise(b, made(name), [x, new], x.shape, x.dtype)
+        return b.choose(x.shape, [(lands, new), (1 - lands, x)], kept=True)
     formulas, data = b.with_data([when, *where], updates.shape)
-    return b.add(Scatter(combine, x, updates, formulas[1:], formulas[0], data), x.shape, x.dtype)
+    return b.add(ops.scatter(combine, x, updates, formulas[1:], formulas[0], data), x.shape, x.dtype)
 
 
 def _as_shift(x: Value, updates: Value, where: Sequence[Size], when: Size) -> tuple[list[Size], Size] | None:
@@ -193,16 +196,11 @@ def _as_shift(x: Value, updates: Value, where: Sequence[Size], when: Size) -> tu
     return None if None in index else ([e for e in index if e is not None], both(*lands))
 
 
-def _into_bins(b: Builder, combine: str, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
+def _into_bins(b: Builder, combine: Combine, x: Value, updates: Value, where: Sequence[Size], when: Size) -> Value:
     """Updates from all of time into a fixed array, as in a histogram: a summary."""
     if len(updates.axes) > 1:
         raise b.refusal("scatter of attention scores.", Reason.NO_RULE, "Reduce over one time axis first.")
     (axis,) = updates.axes
     grids = [b.computed(e, updates.shape) for e in (when, *where)]
-
-    def advance(carry: Any, real: Any, _: Any, tile: Any, wanted: Any, *index: Any) -> Any:
-        first = jnp.where(along(real, axis, tile) & (wanted != 0), index[0], np.iinfo(np.int32).max)
-        return ((getattr(carry[0].at[(first, *index[1:])], combine)(tile, mode="drop"),),)
-
-    op = Recurrence([x, updates, *grids], updates.shape[axis], [x], advance, lambda first, *_: (first,))
-    return b.add(Final(recur(b, op), lambda carry: carry[0]), x.shape, x.dtype)
+    running = b.recur(Bins(combine, axis), [x, updates, *grids], updates.shape[axis], [x])
+    return b.final(running, x.shape, x.dtype)

@@ -1,9 +1,11 @@
 """Primitives that are refused along time, each for a reason."""
 
 from pulsejax._errors import Reason
-from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.values import Value
+from pulsejax._ir.values import Value
+from pulsejax._plan.builder import Builder, Table
 from pulsejax._trace.graph import Eqn
+
+rule = Table()
 
 
 def _refuse(names: str, reason: Reason, problem: str, advice: str) -> None:

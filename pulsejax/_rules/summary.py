@@ -1,82 +1,41 @@
 """Reductions over all of time, from accumulators of constant size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from pulsejax._define import totals
+from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape, coordinates
-from pulsejax._plan.builder import Builder
-from pulsejax._plan.ops import where
-from pulsejax._plan.recurrence import Carry, Final, Recurrence, along, recur
-from pulsejax._plan.reduce import MONOIDS, Monoid, highest, lowest
-from pulsejax._plan.values import Value
+from pulsejax._ir.monoids import Monoid, is_inexact
+from pulsejax._ir.nodes import Best, Contract, Fold, Total
+from pulsejax._ir.values import Value
+from pulsejax._plan.maker import Maker
 from pulsejax._trace.graph import Eqn
-from pulsejax._trace.run import rebind
 
 
-class Total:
-    """A running total. A float sum also carries what rounding has lost, so that it does not drift on long streams."""
-
-    def __init__(self, monoid: Monoid, shape: Any, dtype: Any) -> None:
-        self.monoid, self.shape, self.dtype = monoid, shape, dtype
-        self.compensated = monoid is MONOIDS["reduce_sum"] and jnp.issubdtype(dtype, jnp.inexact)
-        wide = jnp.promote_types(dtype, jnp.float32) if self.compensated else dtype
-        self.carry = [jax.ShapeDtypeStruct(shape, wide)] * (1 + self.compensated)
-        self.start = None if monoid.identity(dtype) == 0 else self._identity
-
-    def _identity(self, *_: Any) -> Carry:
-        return (jnp.full(self.shape, self.monoid.identity(self.dtype), self.dtype),)
-
-    def masked(self, real: Any, axis: int, x: Any) -> Any:
-        x = where(along(real, axis, x), x, self.monoid.identity(x.dtype))
-        return x.astype(self.carry[0].dtype) if self.compensated else x
-
-    def plus(self, carry: Carry, x: Any) -> Carry:
-        if not self.compensated:
-            return (self.monoid.combine(carry[0], x),)
-        x = x + carry[1]
-        total = carry[0] + x
-        lost = lax.stop_gradient(x - (total - carry[0]))
-        return total, jnp.where(jnp.isfinite(lost), lost, 0)
-
-    def read(self, carry: Carry) -> Any:
-        return carry[0].astype(self.dtype)
+def running_total(b: Maker, node: Fold | Contract, operands: Sequence[Value], shape: Shape, dtype: Any) -> Value:
+    """The recurrence in which `node` reduces one tile after another over time."""
+    if is_inexact(operands[0].dtype) and not is_inexact(dtype):
+        raise b.refusal(
+            "this sum of floats over time is cut to an integer, at a point that XLA chooses.",
+            Reason.NO_RULE,
+            "Sum in floats, and convert the result with astype.",
+        )
+    monoid = node.monoid if isinstance(node, Fold) else Monoid.SUM
+    kind, first = Total(monoid, node, tuple(x.axes[0] for x in operands)), operands[0]
+    sizes = tuple(n for n in shape if isinstance(n, int))
+    return b.recur(kind, operands, first.shape[first.axes[0]], totals.carry_of(monoid, sizes, dtype))
 
 
-def accumulate(
-    b: Builder, kind: str, apply: Callable[..., Any], operands: Sequence[Value], shape: Shape, dtype: Any = None
-) -> Value:
-    """`apply(*tiles)` reduces one tile over time."""
-    total = Total(MONOIDS[kind], shape, dtype or operands[0].dtype)
-
-    def advance(carry: Carry, real: Any, *tiles: Any) -> tuple[Carry]:
-        masked = [total.masked(real, x.axes[0], tile) for x, tile in zip(operands, tiles, strict=True)]
-        return (total.plus(carry, apply(*masked)),)
-
-    size = operands[0].shape[operands[0].axes[0]]
-    running = recur(b, Recurrence(operands, size, total.carry, advance, total.start))
-    return b.add(Final(running, total.read), shape, total.dtype)
+def accumulate(b: Maker, node: Fold | Contract, operands: Sequence[Value], shape: Shape, dtype: Any) -> Value:
+    return b.final(running_total(b, node, operands, shape, dtype), shape, dtype)
 
 
-def position_of_best(b: Builder, eqn: Eqn, x: Value) -> Value:
+def position_of_best(b: Maker, eqn: Eqn, x: Value) -> Value:
     (axis,), (out,) = x.axes, eqn.outputs
-    worst = (lowest if eqn.name == "argmax" else highest)(x.dtype)
     positions = b.index(coordinates((x.shape[axis],))[0], (x.shape[axis],), out.dtype)
-
-    def advance(carry: Carry, real: Any, tile: Any, at: Any) -> tuple[Carry]:
-        # The best so far goes first, so that it wins ties as an earlier frame does offline.
-        at = jnp.broadcast_to(along(at, axis, tile), tile.shape)
-        new = where(along(real, axis, tile), tile, worst), at
-        both = [jnp.concatenate([jnp.expand_dims(old, axis), y], axis) for old, y in zip(carry, new, strict=True)]
-        best = jnp.expand_dims(rebind(eqn, both[:1])[0], axis)
-        return (tuple(jnp.take_along_axis(y, best, axis).squeeze(axis) for y in both),)
-
-    def start(*_: Any) -> Carry:
-        return jnp.full(out.shape, worst, x.dtype), jnp.zeros(out.shape, out.dtype)
-
     carry = [jax.ShapeDtypeStruct(out.shape, dtype) for dtype in (x.dtype, out.dtype)]
-    running = recur(b, Recurrence([x, positions], x.shape[axis], carry, advance, start))
-    return b.add(Final(running, lambda carry: carry[1]), out.shape, out.dtype)
+    kind = Best(Monoid.MAX if eqn.name == "argmax" else Monoid.MIN, axis)
+    return b.final(b.recur(kind, [x, positions], x.shape[axis], carry), out.shape, out.dtype, index=1)

@@ -1,25 +1,30 @@
 """Convolution and pooling: padding, which is data movement, and then a window that never leaves the data."""
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape, coordinates, time_axes
 from pulsejax._index.expr import Size
-from pulsejax._plan import meaning
-from pulsejax._plan.builder import Builder, rule
-from pulsejax._plan.ops import Map
-from pulsejax._plan.reduce import MONOIDS
-from pulsejax._plan.sliding import Convolution, Reach, Sliding
-from pulsejax._plan.values import Need, Value
+from pulsejax._ir import ops
+from pulsejax._ir.monoids import REDUCTIONS
+from pulsejax._ir.nodes import Convolution, Node, Phases, traced
+from pulsejax._ir.ops import Map, Taps
+from pulsejax._ir.values import Value, all_of
+from pulsejax._plan.builder import Builder, Table
 from pulsejax._rules.axes import reshape, transpose
-from pulsejax._rules.movement import pad_axis, replaced, scalar
+from pulsejax._rules.movement import pad_axis, replaced
 from pulsejax._trace.graph import Eqn, param_varies
-from pulsejax._trace.run import rebind
+from pulsejax._trace.run import run_graph
+
+rule = Table()
+
+_CONVOLUTION_PARAMS = [field.name for field in dataclasses.fields(Convolution)]
+_SAMPLES = [0, 1, -1, 2, 3, -7, 0.3, -0.8, 11.5, 100, -120]
 
 
 def _check_window(b: Builder, eqn: Eqn, sizes: Any) -> None:
@@ -37,11 +42,15 @@ def _padded(b: Builder, x: Value, fill: Value, axis: int, padding: Sequence[Size
     return pad_axis(b, x, fill, axis, before, size, dilation - 1)
 
 
-@rule("conv_general_dilated", "Streams: strided, dilated, grouped or transposed, with any padding.")
+@rule(
+    "conv_general_dilated",
+    "Streams: strided, dilated, grouped or transposed, with any padding.",
+    knows=" ".join(_CONVOLUTION_PARAMS),
+)
 def _conv(b: Builder, eqn: Eqn, x: Value, kernel: Value) -> Value:
     _check_window(b, eqn, kernel.shape)
     p, (out,) = eqn.params, eqn.outputs
-    spec = Convolution(**{key: p[key] for key in Convolution._fields})
+    spec = Convolution(**{key: p[key] for key in _CONVOLUTION_PARAMS})
     dims = spec.dimension_numbers
     if dims.lhs_spec[0] in x.axes and spec.batch_group_count > 1:
         raise b.refusal("batch groups along time.", Reason.FUTURE, "Put time on a spatial axis.")
@@ -49,49 +58,37 @@ def _conv(b: Builder, eqn: Eqn, x: Value, kernel: Value) -> Value:
     if len(timed) == 1 and spec.lhs_dilation[timed[0]] > 1 and dims.lhs_spec[2 + timed[0]] in x.axes:
         return _transposed(b, spec, timed[0], x, kernel, out.shape, out.dtype)
     for k in timed:
-        x = _padded(b, x, scalar(b, 0, x.dtype), dims.lhs_spec[2 + k], spec.padding[k], spec.lhs_dilation[k])
-        spec = spec._replace(padding=replaced(spec.padding, k, (0, 0)), lhs_dilation=replaced(spec.lhs_dilation, k, 1))
+        x = _padded(b, x, b.scalar(0, x.dtype), dims.lhs_spec[2 + k], spec.padding[k], spec.lhs_dilation[k])
+        spec = dataclasses.replace(
+            spec, padding=replaced(spec.padding, k, (0, 0)), lhs_dilation=replaced(spec.lhs_dilation, k, 1)
+        )
     return _valid(b, spec, x, kernel, out.shape, out.dtype)
 
 
 def _valid(b: Builder, spec: Convolution, x: Value, kernel: Value, shape: Shape, dtype: Any) -> Value:
     lhs, rhs, out = spec.dimension_numbers
-    reach = {lhs[0]: Reach(out[0])} if spec.batch_group_count == 1 else {}
+    taps = {lhs[0]: Taps(out[0])} if spec.batch_group_count == 1 else {}
     for k, axis in enumerate(lhs[2:]):
         if axis in x.axes:
-            reach[axis] = Reach(
-                out[2 + k], kernel.tile_shape(())[rhs[2 + k]], spec.window_strides[k], spec.rhs_dilation[k]
-            )
-    return b.add(Sliding(spec.apply, [x], [kernel], shape, reach, spec), shape, dtype)
+            taps[axis] = Taps(out[2 + k], kernel.sized()[rhs[2 + k]], spec.window_strides[k], spec.rhs_dilation[k])
+    return b.add(ops.sliding(spec, [x, kernel], shape, taps), shape, dtype)
 
 
 def _transposed(b: Builder, spec: Convolution, k: int, x: Value, kernel: Value, shape: Shape, dtype: Any) -> Value:
     """Polyphase: each input frame gives `phases` output frames, as that many times the channels of a plain conv."""
     lhs, rhs, out = spec.dimension_numbers
-    phases, groups, sizes = (
-        spec.lhs_dilation[k],
-        spec.feature_group_count * spec.batch_group_count,
-        kernel.tile_shape(()),
-    )
+    phases, groups, sizes = spec.lhs_dilation[k], spec.feature_group_count * spec.batch_group_count, kernel.sized()
     taps, dilation, channels = sizes[rhs[2 + k]], spec.rhs_dilation[k], sizes[rhs[0]]
     depth = (taps - 1) * dilation // phases + 1
-    back = np.arange(phases)[:, None] + phases * np.arange(depth)[::-1]
-    tap = np.where((back % dilation == 0) & (back // dilation < taps), taps - 1 - back // dilation, taps)
-
-    def split_phases(_: Any, w: Any) -> Any:
-        w = jnp.take(jnp.moveaxis(w, (rhs[0], rhs[2 + k]), (0, 1)), tap, axis=1, mode="fill", fill_value=0)
-        w = jnp.swapaxes(w.reshape(groups, channels // groups, *w.shape[1:]), 1, 2)
-        return jnp.moveaxis(w.reshape(channels * phases, *w.shape[3:]), (0, 1), (rhs[0], rhs[2 + k]))
-
     phased = replaced(replaced(sizes, rhs[0], channels * phases), rhs[2 + k], depth)
-    kernel = b.add(Map(split_phases, [Need(kernel, coordinates(sizes, "r"))]), phased, kernel.dtype)
+    kernel = b.add(Map((all_of(kernel),), Phases(rhs[0], rhs[2 + k], phases, dilation, groups)), phased, kernel.dtype)
     length, time = x.shape[lhs[2 + k]] + depth - 1, out[2 + k]
-    x = _padded(b, x, scalar(b, 0, x.dtype), lhs[2 + k], (depth - 1, depth - 1))
+    x = _padded(b, x, b.scalar(0, x.dtype), lhs[2 + k], (depth - 1, depth - 1))
     neutral = {"padding": (0, 0), "lhs_dilation": 1, "rhs_dilation": 1, "window_strides": 1}
     changes: dict[str, Any] = {key: replaced(getattr(spec, key), k, value) for key, value in neutral.items()}
     y = _valid(
         b,
-        spec._replace(**changes),
+        dataclasses.replace(spec, **changes),
         x,
         kernel,
         replaced(replaced(shape, time, length), out[1], channels * phases),
@@ -101,7 +98,7 @@ def _transposed(b: Builder, spec: Convolution, k: int, x: Value, kernel: Value, 
     feature = out[1]
     y = reshape(b, y, (*y.shape[:feature], groups, phases, channels // groups, *y.shape[feature + 1 :]))
     order = [axis for axis in range(len(y.shape)) if axis != feature + 1]
-    order.insert(order.index(time + 2 * (time > feature)) + 1, feature + 1)
+    order.insert(order.index(time + 2 if time > feature else time) + 1, feature + 1)
     y = reshape(b, transpose(b, y, order), (*shape[:time], length, phases, *shape[time + 1 :]))
     xs = coordinates(shape)
     position = xs[time] * spec.window_strides[k] - spec.padding[k][0] + (taps - 1) * dilation
@@ -115,39 +112,47 @@ def _pool(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     xs, rest = list(operands[: len(outs)]), operands[len(outs) :]
     padding, dilation = p["padding"], p["base_dilation"]
     timed = [axis for axis in range(len(padding)) if axis in xs[0].axes or param_varies(padding[axis])]
-    fills = rest or [scalar(b, MONOIDS[eqn.name.replace("_window", "")].identity(xs[0].dtype), xs[0].dtype)]
+    fills = rest or [b.scalar(REDUCTIONS[eqn.name.replace("_window", "")].identity(xs[0].dtype), xs[0].dtype)]
+    if rest and any((padding[axis], dilation[axis]) != ((0, 0), 1) for axis in timed):
+        _check_neutral(b, eqn, fills)
     for axis in timed:
-        if rest and (padding[axis], dilation[axis]) != ((0, 0), 1):
-            _check_neutral(b, eqn, fills[0])
         xs = [_padded(b, x, fill, axis, padding[axis], dilation[axis]) for x, fill in zip(xs, fills, strict=False)]
         padding, dilation = replaced(padding, axis, (0, 0)), replaced(dilation, axis, 1)
-    reach = {
-        axis: Reach(axis, p["window_dimensions"][axis], p["window_strides"][axis], p["window_dilation"][axis])
+    taps = {
+        axis: Taps(axis, p["window_dimensions"][axis], p["window_strides"][axis], p["window_dilation"][axis])
         for axis in range(len(padding))
         if padding[axis] == (0, 0) and dilation[axis] == 1
     }
-    return slide(b, eqn, functools.partial(rebind, eqn, padding=padding, base_dilation=dilation), xs, rest, reach)
+    return slide(b, eqn, traced(eqn, padding=padding, base_dilation=dilation), [*xs, *rest], taps)
 
 
-def _check_neutral(b: Builder, eqn: Eqn, start: Value) -> None:
-    """Backends differ on whether padding counts the initial value again."""
-    neutral = {"add": 0, "mul": 1}.get(eqn.params["jaxpr"].eqns[-1].name)
-    if neutral is not None and meaning.uniform(start) != neutral:
-        raise b.refusal(
-            "reduce_window pads with an initial value that is not neutral.", Reason.NO_RULE, f"Start from {neutral}."
-        )
+def _check_neutral(b: Builder, eqn: Eqn, starts: Sequence[Value]) -> None:
+    """Backends differ on whether padding counts the initial value again, so doing that must change nothing."""
+    known = [array for x in starts if (array := b.concrete(x)) is not None]
+    if len(known) == len(starts):
+        combine = jax.vmap(lambda left, right: run_graph(eqn.params["jaxpr"], [*left, *right]))
+        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+            first = [np.full(len(_SAMPLES), x) for x in known]
+            samples = [np.roll(_SAMPLES, k).astype(x.dtype) for k, x in enumerate(known)]
+            once = combine(first, samples)
+            again = [*combine(combine(first, first), samples), *combine(once, first)]
+        if all(np.array_equal(x, y) for x, y in zip([*once, *once], again, strict=True)):
+            for x in starts:
+                b.pin(x)
+            return
+    raise b.refusal(
+        "reduce_window pads with an initial value that is not neutral.",
+        Reason.NO_RULE,
+        "Start from a constant that changes nothing (0 for a sum, -inf for logaddexp), or pad with jnp.pad first.",
+    )
 
 
-def slide(
-    b: Builder, eqn: Eqn, apply: Callable[..., Any], xs: Sequence[Value], rest: Sequence[Value], reach: dict[int, Reach]
-) -> list[Value]:
-    """The results of `apply(tiles)`, a list, on windows of `xs` and the whole of `rest`."""
+def slide(b: Builder, eqn: Eqn, node: Node, operands: Sequence[Value], taps: dict[int, Taps]) -> list[Value]:
+    """The results of `node` on windows of the operands that have a time axis, and the whole of the others."""
     (first, *others), shape = eqn.outputs, eqn.outputs[0].shape
     if not others:
-        return [b.add(Sliding(lambda *tiles: apply(tiles)[0], xs, rest, shape, reach, eqn), shape, first.dtype)]
+        return [b.add(ops.sliding(node, operands, shape, taps), shape, first.dtype)]
     axes = time_axes(shape)
-    reach = {axis: r._replace(axis=axes.index(r.axis)) for axis, r in reach.items() if r.axis in axes}
+    taps = {axis: t._replace(axis=axes.index(t.axis)) for axis, t in taps.items() if t.axis in axes}
     shape = tuple(shape[axis] for axis in axes)
-    return b.results(
-        b.add(Sliding(lambda *tiles: tuple(apply(tiles)), xs, rest, shape, reach), shape, None), eqn.outputs
-    )
+    return b.results(b.add(ops.sliding(node, operands, shape, taps), shape, None), eqn.outputs)

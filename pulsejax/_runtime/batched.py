@@ -12,8 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
-from pulsejax._plan.ops import where
-from pulsejax._plan.recurrence import along
+from pulsejax._define.arrays import along, where
 from pulsejax._runtime.compiled import Compiled, put, types_of
 
 _ROWS, _SHARED = PartitionSpec("shard"), PartitionSpec()

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
 from pulsejax._errors import PulsifyError
-from pulsejax._lower.options import cpu_options
 from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
+from pulsejax._lower.xla.options import cpu_options
 from pulsejax._runtime.ledger import Ledger
 from pulsejax._runtime.packing import Packing
 from pulsejax._runtime.planned import Planned
@@ -42,7 +42,8 @@ class Stepper:
         """The new state, the outputs, and the flags if the data can set any."""
         state = self._packing.unpack(packed)
         state, results = self.program.step(self._all_weights(passed), state, chunks, width, guarded=False)
-        return self._packing.pack(state), results, state.flags if self.program.plan.checks else None
+        can_fail = bool(self.program.plan.step(self.program.plan.tick()).checks)
+        return self._packing.pack(state), results, state.flags if can_fail else None
 
     def end(self, passed: Sequence[Any], packed: Sequence[Any], rest: Any, *chunks: Any) -> tuple[Any, Any]:
         state = self._packing.unpack(packed)
@@ -51,7 +52,7 @@ class Stepper:
 
     def options(self, width: int = 1, batch: int = 1) -> dict[str, Any]:
         program = self.program
-        return cpu_options(program.lowered(program.plan.frame(width)), batch) if program.platform == "cpu" else {}
+        return cpu_options(program.lowered(program.plan.tick(width)), batch) if program.platform == "cpu" else {}
 
 
 def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from pulsejax._errors import PulsifyError
-from pulsejax._lower.program import Flag
-from pulsejax._plan.values import Span
+from pulsejax._ir.steps import Flag
 from pulsejax._runtime.planned import Output, Planned, trimmed_hits
 
 
@@ -107,7 +106,7 @@ class Ledger:
             if out.axis is None:
                 results.append(None)
                 continue
-            parts = [step[k] for step in steps] or [np.zeros(x.tile_shape((Span(0, 0),)), x.dtype)]
+            parts = [step[k] for step in steps] or [np.zeros(x.sized(0), x.dtype)]
             results.append(self._real(out, np.concatenate(parts, out.axis), since, None))
         return self.planned.out_tree.unflatten(results)
 

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pulsejax._define.arrays import along, where
 from pulsejax._errors import PulsifyError
 from pulsejax._explain import report
 from pulsejax._functions import hits
 from pulsejax._lower.program import Program, State
-from pulsejax._plan.ops import where
-from pulsejax._plan.recurrence import along
 from pulsejax._runtime import archive, exported, limits, saved
 from pulsejax._runtime.compiled import Compiled
 from pulsejax._runtime.planned import Planned

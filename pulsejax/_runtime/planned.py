@@ -10,28 +10,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import pulsejax._rules  # noqa: F401
 from pulsejax import _compat
+from pulsejax._compile import make_plan
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._functions import NonzeroOutput
 from pulsejax._index.coords import T, at_length
 from pulsejax._index.expr import INF, Size, evaluate
-from pulsejax._lower.program import Flag, Program
-from pulsejax._plan.builder import Builder
-from pulsejax._plan.ops import Argument
-from pulsejax._plan.plan import BadPulse, Plan
-from pulsejax._plan.values import Span
+from pulsejax._ir.steps import Flag
+from pulsejax._lower.program import Program
 from pulsejax._runtime import limits
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
 from pulsejax._trace.graph import Graph
 from pulsejax._trace.match import matches, same_array
-from pulsejax._trace.sample import Domain, Sampler, Tracer
+from pulsejax._trace.sample import Sampler, Tracer
 from pulsejax._trace.source import raising_line
 from pulsejax._trace.substitutes import SUBSTITUTES
 
 _REMEMBERED_LENGTHS = 4096
 _USUAL_LENGTH = 512
+_FOUND_IN_THE_DATA = {
+    Flag.EMPTY_ROW: (
+        "a query saw no key, so under a finite mask fill it averages the whole sequence.",
+        Reason.FUTURE,
+        "Let every query see itself, or mask the weights again after the softmax.",
+    ),
+    Flag.FILL_OUTWEIGHED: (
+        "the scores have grown so large that they may outweigh the mask's fill, and then masked keys count.",
+        Reason.FUTURE,
+        "Mask with jnp.where(mask, scores, -jnp.inf), or add a lower fill.",
+    ),
+    Flag.OUT_OF_RANGE: (
+        "on this data, a sum over time that uses another summary overflows, divides by zero or cancels.",
+        Reason.FUTURE,
+        "Scale the signal towards 1, add an epsilon to the divisor, or compute it in a wider dtype.",
+    ),
+}
 
 
 class Output(NamedTuple):
@@ -72,7 +86,7 @@ class Planned:
         refusals = []
         for self.graph, domain in Sampler(self._trace, signature.pulse, multiple, longest, example).regimes():  # noqa: B020
             try:
-                self.plan = self._plan(self.graph, domain, weights, cached=longest is not None)
+                self.plan = make_plan(self.graph, domain, weights, signature.pulse, self.unit, longest is not None)
                 break
             except PulsifyError as refusal:
                 refusals.append(refusal)
@@ -89,21 +103,6 @@ class Planned:
         """A traced count of the first input's frames, in units; -1 if it is no whole number of them."""
         return jnp.where(frames % self.unit == 0, frames // self.unit, -1).astype(np.int32)
 
-    def _plan(self, graph: Graph, domain: Domain, weights: Sequence[Any], cached: bool) -> Plan:
-        b = Builder(domain, weights)
-        args = [b.add(Argument(k), v.shape, v.dtype) for k, v in enumerate(graph.inputs)]
-        try:
-            return Plan(b, args[len(weights) :], b.translate(graph, args), self.signature.pulse, cached)
-        except BadPulse as bad:
-            step, pulse = bad.multiple * self.unit, self.signature.pulse * self.unit
-            below = max(pulse // step, 1) * step
-            raise PulsifyError(
-                f"pulse={pulse} does not give {bad.value.name} a whole number of frames per step.",
-                Reason.PULSE,
-                [bad.value.line],
-                f"Use a multiple of {step}, such as pulse={below} or pulse={below + step}.",
-            ) from None
-
     def _describe_outputs(self) -> tuple[list[Output], Any]:
         plan = self.plan
         marks, tree = jax.tree.flatten(self.graph.out_tree.unflatten(plan.outputs), is_leaf=_lists_hits)
@@ -118,7 +117,9 @@ class Planned:
                 )
             if x.axes:
                 (axis,) = x.axes
-                outputs.append(Output(axis, plan.delays.rate(x), plan.out_delay[x], x.shape[axis], _lists_hits(mark)))
+                outputs.append(
+                    Output(axis, plan.delays.rate(x), plan.delays.emitted[x], x.shape[axis], _lists_hits(mark))
+                )
             else:
                 outputs.append(Output(None, None, None, 0, False))
         return outputs, tree
@@ -217,7 +218,7 @@ class Planned:
             raise
         except Exception as error:
             if length == 0 and all(x.axes for x in self.plan.outputs):
-                return [jnp.zeros(x.tile_shape((Span(0, 0),)), x.dtype) for x in self.plan.outputs]
+                return [jnp.zeros(x.sized(0), x.dtype) for x in self.plan.outputs]
             raise PulsifyError(
                 f"the function does not run on {length * self.unit} frames: {str(error).strip().partition(chr(10))[0]}",
                 lines=[raising_line(error)],
@@ -239,7 +240,7 @@ class Planned:
         plan, unit = self.plan, self.unit
         if flags & Flag.TOO_LONG:
             problem = f"{what} would run past max_length={int(plan.longest) * unit}."
-            if (limit := plan.domain.limit) and plan.longest == plan.domain.longest:
+            if (limit := plan.limit) is not None:
                 return f"{problem} {limit.cause}", Reason.INPUT, [limit.line], limit.advice
             return problem, Reason.INPUT, [], "Close the stream and start another, or bind with a larger limit."
         if flags & Flag.BAD_LENGTH:
@@ -255,12 +256,9 @@ class Planned:
         if flags & Flag.TOO_SHORT:
             problem = f"{what} ended before min_length={plan.domain.shortest * unit}."
             return problem, Reason.INPUT, [], "Call the offline function on so short an input; Stream.close does that."
-        return (
-            "a query saw no key, so under a finite mask fill it averages the whole sequence.",
-            Reason.FUTURE,
-            [x.line for x in plan.checks][:3],
-            "Let every query see itself, or mask the weights again after the softmax.",
-        )
+        flag = next((flag for flag in _FOUND_IN_THE_DATA if flags & flag), Flag.EMPTY_ROW)
+        problem, reason, advice = _FOUND_IN_THE_DATA[flag]
+        return problem, reason, [check.value.line for check in plan.checks if check.flag is flag][:3], advice
 
     @property
     def max_length(self) -> int | None:

@@ -73,8 +73,9 @@ def _snapshot(compiled: Compiled, ledger: Ledger, buffers: tuple[Any, ...]) -> S
 def _clock(plan: Plan, ledger: Ledger) -> int:
     """Where the clock steps back is the plan's own business, so it is not saved."""
     pulses = ledger.stepped // ledger.pulse
-    cycles = max((pulses - plan.horizon) // plan.cycle + 1, 0) if plan.longest == math.inf else 0
-    return pulses - cycles * plan.cycle
+    horizon, cycle, _ = plan.clock
+    cycles = max((pulses - horizon) // cycle + 1, 0) if plan.longest == math.inf else 0
+    return pulses - cycles * cycle
 
 
 def _load(path: archive.Path, compiled: Compiled) -> Snapshot:

@@ -3,6 +3,7 @@
 When plans come to keep something else, `layout` must go on describing the old buffers, and `migrated` converts them.
 """
 
+import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,10 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax._plan.constants import evaluate_constants
-from pulsejax._plan.ops import Argument, Literal
-from pulsejax._plan.plan import Plan
-from pulsejax._plan.values import Kept, Value, ancestors
+from pulsejax._define.constants import evaluate_constants
+from pulsejax._ir.monoids import Monoid
+from pulsejax._ir.nodes import Running
+from pulsejax._ir.ops import Argument, Literal, Recurrence
+from pulsejax._ir.steps import Flag, Kept, Store
+from pulsejax._ir.values import Value, ancestors
+from pulsejax._plan import storage
+from pulsejax._plan.plan import Plan, Schedule
 from pulsejax._runtime.identity import Mismatch
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.sketch import as_bytes
@@ -40,39 +45,55 @@ class Buffer(NamedTuple):
     dtype: np.dtype
 
 
-def layout(plan: Plan) -> list[Buffer]:
-    """The arrays that version 1 kept for this model, in its order."""
-    return [
-        Buffer(kept.kind, plan.delays.rate(kept.value), plan.delays.delay[kept.value], x.shape, x.dtype)
-        for kept, shapes in plan.state_shapes.items()
-        for x in _old_shapes(kept, jax.tree.leaves(shapes))
-    ]
-
-
-def migrated(plan: Plan, buffers: Sequence[np.ndarray]) -> tuple[Any, ...]:
-    """`state.buffers`, from the arrays that `layout` lists."""
-    remaining, converted = iter(buffers), []
-    for kept, shapes in plan.state_shapes.items():
-        leaves, tree = jax.tree.flatten(shapes)
-        arrays = [next(remaining) for _ in leaves]
-        if scan := _associative_scan(kept):
-            arrays = carry_from_totals(scan, arrays[0], arrays[1:])
-        converted.append(jax.tree.unflatten(tree, arrays))
-    return tuple(converted)
+def _old_types(kept: Kept, types: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
+    if (scan := _associative_scan(kept)) is not None:  # it kept whether it had started, and running totals
+        pairs = zip(types[1:], level_axes(scan), strict=True)
+        totals = [jax.ShapeDtypeStruct(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in pairs]
+        return [jax.ShapeDtypeStruct((), bool), *totals]
+    op = kept.value.op
+    if isinstance(op, Recurrence) and isinstance(kind := op.accumulator, Running) and kind.monoid is Monoid.LOGSUMEXP:
+        return [jax.ShapeDtypeStruct(types[0].shape, kept.value.operands[0].dtype)]  # without what rounding loses
+    return types
 
 
 def _associative_scan(kept: Kept) -> Eqn | None:
     eqn = kept.value.eqn
-    return eqn if kept.kind == "carry" and eqn and is_counting_scan(eqn) else None
+    return eqn if kept.kind is Store.CARRY and eqn and is_counting_scan(eqn) else None
 
 
-def _old_shapes(kept: Kept, shapes: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
-    """An associative scan kept whether it had started, and running totals."""
-    if (scan := _associative_scan(kept)) is None:
-        return shapes
-    pairs = zip(shapes[1:], level_axes(scan), strict=True)
-    totals = [jax.ShapeDtypeStruct(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in pairs]
-    return [jax.ShapeDtypeStruct((), bool), *totals]
+def _old_state(plan: Plan) -> dict[Kept, list[jax.ShapeDtypeStruct]]:
+    """It watched for empty rows, and for nothing else."""
+    checks = [check for check in plan.checks if check.flag is Flag.EMPTY_ROW]
+    values = ancestors([*plan.inputs, *plan.outputs, *(check.value for check in checks)])
+    delays = dataclasses.replace(plan.delays, delay={x: plan.delays.delay[x] for x in values if x in plan.delays.delay})
+    schedule = Schedule(plan.inputs, plan.outputs, checks, values, delays, plan.capacity)
+    sizes = storage.find_sizes(map(schedule.everything, schedule.ticks))
+    return {kept: _old_types(kept, jax.tree.leaves(storage.type_of(kept, size))) for kept, size in sizes.items()}
+
+
+def layout(plan: Plan) -> list[Buffer]:
+    """The arrays that version 1 kept for this model, in its order."""
+    return [
+        Buffer(kept.kind.value, plan.delays.rate(kept.value), plan.delays.delay[kept.value], x.shape, x.dtype)
+        for kept, types in _old_state(plan).items()
+        for x in types
+    ]
+
+
+def migrated(plan: Plan, buffers: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    """`state.buffers`, from the arrays that `layout` lists. What version 1 did not keep starts at zero."""
+    remaining = iter(buffers)
+    old = {kept: [next(remaining) for _ in types] for kept, types in _old_state(plan).items()}
+    new = []
+    for kept, shapes in plan.state_shapes.items():
+        (types, tree), arrays = jax.tree.flatten(shapes), old.get(kept, [])
+        if (scan := _associative_scan(kept)) is not None:
+            arrays = carry_from_totals(scan, arrays[0], arrays[1:])
+        pairs = itertools.zip_longest(types, arrays)
+        new.append(
+            jax.tree.unflatten(tree, [np.zeros(x.shape, x.dtype) if y is None else y.astype(x.dtype) for x, y in pairs])
+        )
+    return tuple(new)
 
 
 def read_buffers(

@@ -11,7 +11,7 @@ from jax import lax
 
 from pulsejax._errors import PulsifyError
 from pulsejax._functions import hits
-from pulsejax._lower.program import Flag, Program
+from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
 from pulsejax._runtime.planned import Planned
 
@@ -30,8 +30,9 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
             planned.scans[program] = jax.jit(functools.partial(_scan, planned, program), static_argnums=0)
         results, flags = planned.scans[program](length, program.prepare(weights), arrays)
         if planned.plan.checks and isinstance(flags, jax.core.Tracer):
-            message = str(PulsifyError(*planned.explain_flags(Flag.EMPTY_ROW, "")))
-            results = eqx.error_if(results, flags != 0, message)
+            for flag in dict.fromkeys(check.flag for check in planned.plan.checks):
+                message = str(PulsifyError(*planned.explain_flags(flag, "")))
+                results = eqx.error_if(results, flags & int(flag) != 0, message)
         elif planned.plan.checks:
             planned.raise_for(int(flags))
     listed = (

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from pulsejax._trace.graph import Eqn, Var, follows_from, live, subgraph
-from pulsejax._trace.run import run_graph, scan_parts, unsized
+from pulsejax._trace.run import run_graph, scan_parts
 
 
 def _is_counter_type(v: Var) -> bool:
@@ -32,7 +32,7 @@ def _increment(before: Var, after: Var) -> int | None:
 
 def _part(inputs: Sequence[Var], eqns: list[Eqn], outputs: Sequence[Var]) -> Callable[..., list[jax.Array]]:
     graph = subgraph(inputs, eqns, outputs)
-    return lambda *args: run_graph(graph, args, unsized)
+    return lambda *args: run_graph(graph, args)
 
 
 def without_counters(eqn: Eqn) -> Callable[..., list[jax.Array]] | None:

@@ -1,7 +1,9 @@
-"""Run a graph, or one equation, with its sizes in T replaced by numbers."""
+"""Run a graph, or one equation, on tiles: with its sizes in T replaced, and with some frames that do not exist."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,53 +12,170 @@ from jax import lax
 
 from pulsejax import _compat
 from pulsejax._index.describe import Pattern
-from pulsejax._index.expr import Expr, Size
+from pulsejax._index.expr import Expr
 from pulsejax._trace.graph import Eqn, Graph, Var, map_param, param_leaves, param_varies
 
-Resize = Callable[[Size], int]
-Runner = Callable[[Eqn, Sequence[Any], Resize, Any], list[Any]]
-
-# Primitives that hold a graph are built again through JAX's public interface, around that graph resized.
-REBUILT: dict[str, Runner] = {}
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
-def run_graph(graph: Graph, args: Sequence[Any], resize: Resize, real: Any = None) -> list[Any]:
-    """`real` marks the frames that exist, or is one flag for all. A loop need never end on the others, so it stops."""
-    env: dict[Var, Any] = dict(zip(graph.inputs, args, strict=True))
+class Runner:
+    """`frames` is the size of every time axis, or of each in turn. `real` is a flag for each frame, or one for all.
 
-    def read(v: Var) -> Any:
-        if isinstance(v.constant, Pattern):  # rules admit only those that are the same everywhere
-            value = v.constant.render((), (), 0).astype(v.dtype)
-            return jnp.broadcast_to(value, tuple(map(resize, v.shape)))
-        return env[v] if v.constant is None else v.constant
+    Work on frames that do not exist is harmless, except that a loop need not end on them and a callback would see them.
+    """
 
-    for eqn in graph.eqns:
-        env.update(zip(eqn.outputs, run_eqn(eqn, [read(v) for v in eqn.inputs], resize, real), strict=True))
-    return [read(v) for v in graph.outputs]
+    def __init__(self, frames: tuple[int, ...] = (), real: Any = None) -> None:
+        self.frames, self.real = frames, real
+
+    def graph(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        env: dict[Var, Any] = dict(zip(graph.inputs, args, strict=True))
+
+        def read(v: Var) -> Any:
+            if isinstance(v.constant, Pattern):  # rules admit only those that are the same everywhere
+                return jnp.broadcast_to(v.constant.render((), (), 0).astype(v.dtype), self.sized(v.shape))
+            return env[v] if v.constant is None else v.constant
+
+        for eqn in graph.eqns:
+            env.update(zip(eqn.outputs, self.eqn(eqn, [read(v) for v in eqn.inputs]), strict=True))
+        return [read(v) for v in graph.outputs]
+
+    def eqn(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        if self.real is not None and eqn.name == "unvmap_any":  # how Equinox decides to raise an error
+            return rebind(eqn, [args[0] & jnp.any(self.real)])
+        # Under vmap every branch runs, so one that holds a loop is guarded even where all frames exist.
+        if eqn.varies or is_hazardous(eqn):
+            match eqn.name:
+                case "scan":
+                    return self._scan(eqn, args)
+                case "cond":
+                    return self._cond(eqn, args)
+                case "while":
+                    return self._while(eqn, args)
+                case "custom_linear_solve":
+                    return self._linear_solve(eqn, args)
+                case "custom_jvp_call" | "custom_vjp_call":
+                    return self.custom_derivative(eqn, args)
+                case "pure_callback" if self.real is not None:
+                    return self._callback(eqn, args)
+        varying = {key: param for key, param in eqn.params.items() if eqn.varies and param_varies(param)}
+        return rebind(eqn, args, **{key: self.sized(param) for key, param in varying.items()})
+
+    def sized(self, param: Any) -> Any:
+        sizes = iter(self.frames)
+        return map_param(param, lambda e: next(sizes, self.frames[0]) if isinstance(e, Expr) else e)
+
+    def _only_where(self, flag: Any) -> Self:
+        inner = copy.copy(self)
+        inner.real = flag if self.real is None else self.real & flag
+        return inner
+
+    def custom_derivative(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        """A call whose sizes are as traced. Its loops are guarded one by one, and its derivative as a whole."""
+        if self.real is None:
+            return rebind(eqn, args)
+
+        def guarded(real: Any, *xs: Any) -> list[Any]:
+            zeros = [jnp.zeros(self.sized(v.shape), v.dtype) for v in eqn.outputs]
+            return lax.cond(real.any(), lambda: rebind(eqn, xs), lambda: zeros)
+
+        call = jax.custom_jvp(lambda real, *xs: Runner(real=real).graph(eqn.params["call_jaxpr"], xs))
+        call.defjvp(lambda xs, tangents: jax.jvp(functools.partial(guarded, xs[0]), xs[1:], tangents[1:]))
+        return call(self.real, *args)
+
+    def _scan(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        consts, start, xs = scan_parts(eqn, args)
+
+        def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.graph(eqn.params["jaxpr"], [*consts, *carry, *x])
+            return results[: len(start)], results[len(start) :]
+
+        length, reverse, unroll = self.sized(eqn.params["length"]), eqn.params["reverse"], eqn.params["unroll"]
+        carry, ys = lax.scan(body, start, xs, length, reverse, unroll if isinstance(unroll, int) else 1)
+        return [*carry, *ys]
+
+    def _cond(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        def branch(k: int, *xs: Any) -> list[Any]:
+            runner = self._only_where(args[0] == k) if is_hazardous(eqn) else self
+            return runner.graph(eqn.params["branches"][k], xs)
+
+        if eqn.params.get("branches_platforms") is not None and not eqn.varies:
+            return rebind(eqn, args)
+        return lax.switch(
+            args[0], [functools.partial(branch, k) for k in range(len(eqn.params["branches"]))], *args[1:]
+        )
+
+    def _while(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+        test, shape = eqn.params["cond_jaxpr"], eqn.params["cond_jaxpr"].outputs[0].shape
+
+        def goes_on(carry: list[Any]) -> Any:
+            (flags,) = self.graph(test, [*args[:first], *carry])
+            if self.real is None:
+                return flags
+            along = [-1 if isinstance(n, Expr) else 1 for n in shape]
+            return flags & (self.real.reshape(along) if -1 in along else self.real.any())
+
+        def body(carry: list[Any]) -> list[Any]:
+            # Under vmap the test has one answer per frame, and frames that are done stay as they are.
+            flags = goes_on(carry)
+            runner = self._only_where(flags) if not shape else self
+            new = runner.graph(eqn.params["body_jaxpr"], [*args[first:second], *carry])
+            if not shape:
+                return new
+            spread = [lax.broadcast_in_dim(flags, np.shape(x), range(flags.ndim)) for x in new]
+            return [lax.select(*choice) for choice in zip(spread, new, carry, strict=True)]
+
+        return lax.while_loop(lambda carry: goes_on(carry).any(), body, list(args[second:]))
+
+    def _linear_solve(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        graphs, lengths, rest = eqn.params["jaxprs"], eqn.params["const_lengths"], iter(args)
+        matvec, _, solve, transposed = ([next(rest) for _ in range(count)] for count in lengths)
+        b = list(rest)
+
+        def solver(graph: Graph, consts: list[Any]) -> Callable[..., tuple[list[Any], list[Any]]]:
+            def run(_: object, xs: list[Any]) -> tuple[list[Any], list[Any]]:
+                results = self.graph(graph, [*consts, *xs])
+                return results[: len(b)], results[len(b) :]
+
+            return run
+
+        x, others = lax.custom_linear_solve(
+            lambda xs: self.graph(graphs.matvec, [*matvec, *xs]),
+            b,
+            solver(graphs.solve, solve),
+            graphs.transpose_solve and solver(graphs.transpose_solve, transposed),
+            has_aux=True,
+        )
+        return [*x, *others]
+
+    def _callback(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        types = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in eqn.outputs]
+
+        def call(real: Any, *xs: Any) -> list[Any]:
+            return list(eqn.original.params["callback"](*xs)) if real else [np.zeros(x.shape, x.dtype) for x in types]
+
+        return jax.pure_callback(call, types, self.real.any(), *args, vmap_method="sequential")
 
 
-def run_eqn(eqn: Eqn, args: Sequence[Any], resize: Resize, real: Any = None) -> list[Any]:
-    gated = real is not None and eqn.name in ("scan", "cond", "while") and has_loop(eqn)
-    if (eqn.varies or gated) and eqn.name in REBUILT:
-        return REBUILT[eqn.name](eqn, args, resize, real)
-    varying = {key: param for key, param in eqn.params.items() if eqn.varies and param_varies(param)}
-    sized = {key: map_param(param, lambda e: resize(e) if isinstance(e, Expr) else e) for key, param in varying.items()}
-    return rebind(eqn, args, **sized)
+def run_graph(graph: Graph, args: Sequence[Any]) -> list[Any]:
+    """A graph whose sizes are numbers."""
+    return Runner().graph(graph, args)
 
 
-def has_loop(eqn: Eqn) -> bool:
-    graphs = param_leaves(tuple(eqn.params.values()), Graph)
-    return eqn.name == "while" or any(inner.name == "while" for graph in graphs for inner in graph.walk())
+def inner_graphs(eqn: Eqn) -> list[Graph]:
+    return list(param_leaves(tuple(eqn.params.values()), Graph))
+
+
+def is_hazardous(eqn: Eqn) -> bool:
+    """Whether it is, or holds, a loop that the data must end or a call of the user's Python."""
+    if eqn.name in ("while", "pure_callback"):
+        return True
+    return any(is_hazardous(inner) for graph in inner_graphs(eqn) for inner in graph.eqns)
 
 
 def rebind(eqn: Eqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     """Apply the equation's primitive to other operands. Parameters not named in `changes` pass through."""
     return _compat.bind(eqn.primitive, args, eqn.original.params | changes)
-
-
-def unsized(e: Size) -> int:
-    assert isinstance(e, int), f"{e} depends on the length"
-    return e
 
 
 def scan_parts(eqn: Eqn, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -65,45 +184,5 @@ def scan_parts(eqn: Eqn, items: Sequence[Any]) -> tuple[list[Any], list[Any], li
     return list(items[:consts]), list(items[consts : consts + carry]), list(items[consts + carry :])
 
 
-def _scan(eqn: Eqn, args: Sequence[Any], resize: Resize, real: Any) -> list[Any]:
-    consts, start, xs = scan_parts(eqn, args)
-
-    def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = run_graph(eqn.params["jaxpr"], [*consts, *carry, *x], resize, real)
-        return results[: len(start)], results[len(start) :]
-
-    length, reverse, unroll = resize(eqn.params["length"]), eqn.params["reverse"], eqn.params["unroll"]
-    carry, ys = lax.scan(body, start, xs, length, reverse, unroll if isinstance(unroll, int) else 1)
-    return [*carry, *ys]
-
-
-def _cond(eqn: Eqn, args: Sequence[Any], resize: Resize, real: Any) -> list[Any]:
-    branches = [lambda *xs, graph=graph: run_graph(graph, xs, resize, real) for graph in eqn.params["branches"]]
-    return lax.switch(args[0], branches, *args[1:])
-
-
-def _while(eqn: Eqn, args: Sequence[Any], resize: Resize, real: Any) -> list[Any]:
-    first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-
-    def goes_on(carry: list[Any]) -> Any:
-        (flags,) = run_graph(eqn.params["cond_jaxpr"], [*args[:first], *carry], resize, real)
-        if real is None:
-            return flags
-        shape = eqn.params["cond_jaxpr"].outputs[0].shape
-        along = [-1 if isinstance(n, Expr) else 1 for n in shape]
-        return flags & (real.reshape(along) if -1 in along else real.any())
-
-    def body(carry: list[Any]) -> list[Any]:
-        # Under vmap the test has one answer per frame, and frames that are done stay as they are.
-        flags, new = goes_on(carry), run_graph(eqn.params["body_jaxpr"], [*args[first:second], *carry], resize, real)
-        spread = [lax.broadcast_in_dim(flags, np.shape(x), range(flags.ndim)) for x in new]
-        return [lax.select(*choice) for choice in zip(spread, new, carry, strict=True)]
-
-    return lax.while_loop(lambda carry: goes_on(carry).any(), body, list(args[second:]))
-
-
 def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-REBUILT.update({"scan": _scan, "cond": _cond, "while": _while})

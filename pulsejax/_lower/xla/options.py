@@ -3,8 +3,8 @@
 from typing import Any
 
 from pulsejax import _compat
-from pulsejax._lower.tuning import Product
-from pulsejax._plan.plan import Step
+from pulsejax._ir.steps import Read, Step, Temporary
+from pulsejax._lower.xla.forms import Product
 
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"  # what XLA hands to its kernel library
 _MOST_SMALL_ROWS, _MOST_SMALL_SIDE = 32, 128
@@ -12,8 +12,12 @@ _MOST_SERIAL_FLOPS = 2**23
 
 
 def cpu_options(step: Step, batch: int) -> dict[str, Any]:
-    shapes = [(batch * key.rows, key.depth, key.columns) for key in step.tiles if isinstance(key, Product)]
-    has_scores = any(len(getattr(key, "spans", ())) > 1 for key in step.tiles)
+    shapes = [
+        (batch * key.shape[0], node.linear.depth, key.shape[1])
+        for key, (node, _) in step.tiles.items()
+        if isinstance(key, Temporary) and isinstance(node, Product)
+    ]
+    has_scores = any(isinstance(key, Read) and len(key.spans) > 1 for key in step.tiles)
     small = all(m == 1 or (m <= _MOST_SMALL_ROWS and max(k, n) <= _MOST_SMALL_SIDE) for m, k, n in shapes)
     short = bool(shapes) and sum(2 * m * k * n for m, k, n in shapes) <= _MOST_SERIAL_FLOPS
     options: dict[str, Any] = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}

@@ -1,14 +1,19 @@
 """Evaluate the values that do not depend on time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pulsejax._plan.ops import Argument, Literal, Map
-from pulsejax._plan.values import Value, ancestors
+from pulsejax._define.arrays import Array
+from pulsejax._define.compute import compute
+from pulsejax._ir.ops import Argument, Literal, Map
+from pulsejax._ir.values import Value, ancestors
 
 
 def evaluate_constants(
-    roots: Sequence[Value], arguments: Sequence[Any], given: Mapping[Value, Any] | None = None
+    roots: Sequence[Value],
+    arguments: Sequence[Any],
+    given: Mapping[Value, Array] | None = None,
+    compute: Callable[..., Any] = compute,
 ) -> list[Any]:
     done = dict(given or {})
     for value in ancestors(roots, through=lambda value: value not in done):
@@ -16,7 +21,7 @@ def evaluate_constants(
         if value in done:
             continue
         if isinstance(op, Map):
-            done[value] = op.apply(value.shape, *(done[need.value] for need in op.needs))
+            done[value] = compute(op.node, value.sized(), value.dtype, [done[x] for x in value.operands])
         else:
             assert isinstance(op, (Argument, Literal))
             done[value] = op.array if isinstance(op, Literal) else arguments[op.position]

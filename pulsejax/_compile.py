@@ -1,0 +1,52 @@
+"""The driver: from a traced graph to a verified plan, one pass after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pulsejax._errors import PulsifyError, Reason
+from pulsejax._ir.values import ancestors
+from pulsejax._plan import pulses
+from pulsejax._plan.builder import Builder
+from pulsejax._plan.clock import find_clock
+from pulsejax._plan.delays import find_delays
+from pulsejax._plan.fills import check_fills
+from pulsejax._plan.plan import Plan, Schedule
+from pulsejax._plan.rows import check_rows
+from pulsejax._plan.storage import find_sizes
+from pulsejax._rules import rules
+from pulsejax._trace.domain import Domain, Limit
+from pulsejax._trace.graph import Graph
+
+_INT32 = Limit("The function counts positions, which are int32.", None, "Close the stream and start another.")
+
+
+def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, unit: int, may_cache: bool) -> Plan:
+    """The graph's inputs are the `weights` and then the streams. The first has `unit` frames for each unit of T."""
+    wary = Builder(graph, domain, weights, rules())
+    try:
+        return _passes(wary, graph, len(weights), pulse, unit, may_cache)
+    except PulsifyError as refusal:
+        if not wary.scope.went_without or refusal.reason is Reason.PULSE:
+            raise
+    return _passes(Builder(graph, domain, weights, rules(), trusting=True), graph, len(weights), pulse, unit, may_cache)
+
+
+def _passes(b: Builder, graph: Graph, weights: int, pulse: int, unit: int, may_cache: bool) -> Plan:
+    inputs, outputs = b.arguments[weights:], b.translate(graph, b.arguments)
+    checks = [*check_rows(b, outputs), *check_fills(b, outputs)]
+    checks += [b.checks[x] for x in ancestors(outputs) if x in b.checks]
+    roots = [*outputs, *(check.value for check in checks)]
+    values, longest, limit = ancestors([*roots, *inputs]), b.scope.longest, b.scope.limit
+
+    pulses.check_outputs(outputs)
+    multiple = pulses.pulse_multiple(values, outputs, pulse, unit)
+    delays = find_delays(values, roots, pulse, b.domain)
+    schedule = Schedule(inputs, outputs, checks, values, delays, int(longest) if may_cache else None)
+    listings = {tick: schedule.everything(tick) for tick in schedule.ticks}
+    sizes = find_sizes(listings.values())
+    clock = find_clock(listings.items(), pulse, b.domain.modulus, longest)
+    if not clock.repeats and clock.horizon * pulse < longest:
+        longest, limit = clock.horizon * pulse, _INT32
+    return Plan(
+        inputs, outputs, checks, values, delays, schedule.capacity, sizes, clock, longest, limit, multiple, b.pinned
+    )

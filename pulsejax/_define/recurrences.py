@@ -1,0 +1,138 @@
+"""Advance a carry over a tile. Frames that do not exist never change it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pulsejax._define import moments, totals
+from pulsejax._define.arrays import Array, along, where
+from pulsejax._define.reductions import COMBINE, reduced
+from pulsejax._define.totals import Carry
+from pulsejax._ir.monoids import Monoid
+from pulsejax._ir.nodes import Accumulator, Advance, Best, Bins, Contract, Finish, Moments, Running, Scan, Total
+from pulsejax._trace.graph import Graph, follows_from, subgraph
+from pulsejax._trace.run import Runner, is_key
+
+_BATCHED = (
+    "add broadcast_in_dim concatenate convert_element_type dot_general mul reshape slice squeeze transpose".split()
+)
+_CUMULATIVE = {Monoid.SUM: lax.cumsum, Monoid.PRODUCT: lax.cumprod, Monoid.MAX: lax.cummax, Monoid.MIN: lax.cummin}
+
+
+def advance(node: Advance, frames: int, carry: Carry, real: Array, fresh: Array, *operands: Array) -> tuple[Any, ...]:
+    """The tile's results, then the new carry."""
+    kind = node.accumulator
+    if (first := _start(kind, carry, operands)) is not None:
+        carry = tuple(where(fresh, new, kept) for new, kept in zip(first, carry, strict=True))
+    real = np.broadcast_to(real != 0, frames) if isinstance(real, np.ndarray) else jnp.broadcast_to(real != 0, frames)
+    match kind:
+        case Scan():
+            return _scan(kind, carry, real, operands)
+        case Running():
+            return _running(kind, carry, real, *operands)
+        case Total(monoid, inner, axes):
+            tiles = [totals.masked(monoid, carry, real, axis, x) for axis, x in zip(axes, operands, strict=True)]
+            if isinstance(inner, Contract):
+                inner = dataclasses.replace(inner, preferred_element_type=carry[0].dtype)
+            return (totals.plus(monoid, carry, reduced(inner, tiles)),)
+        case Best():
+            return (_best(kind, carry, real, *operands),)
+        case Bins(combine, axis):
+            _, updates, wanted, place, *others = operands
+            place = jnp.where(along(real, axis, updates) & (wanted != 0), place, np.iinfo(np.int32).max)
+            return ((getattr(carry[0].at[(place, *others)], combine.value)(updates, mode="drop"),),)
+        case Moments():
+            return (moments.advance(kind, carry, real, *operands),)
+
+
+def _start(kind: Accumulator, carry: Carry, operands: Sequence[Array]) -> Carry | None:
+    """The carry before the first frame, if that is not all zeros."""
+    match kind:
+        case Scan():
+            return None if kind.starts_at_zero else as_stored(operands[kind.consts :][: kind.carries])
+        case Bins():
+            return (operands[0],)
+        case Moments():
+            return moments.start(carry)
+    if (identity := kind.monoid.identity(carry[0].dtype)) == 0:
+        return None
+    return jnp.full_like(carry[0], identity), *map(jnp.zeros_like, carry[1:])
+
+
+def finish(node: Finish, dtype: Any, carry: Carry, *others: Array) -> Array:
+    match node.accumulator:
+        case Scan():
+            return _restored(carry[node.index], *others)
+        case Moments() as kind:
+            return moments.finish(kind, carry, *others)[node.index].astype(dtype)
+    return carry[node.index].astype(dtype)
+
+
+def _running(kind: Running, carry: Carry, real: Array, x: Array) -> tuple[Array, Carry]:
+    monoid, axis = kind.monoid, kind.axis
+    running = totals.masked(monoid, carry, real, axis, x)
+    if x.shape[axis] > 1 and monoid is Monoid.LOGSUMEXP:
+        running = lax.associative_scan(COMBINE[monoid], running, axis=axis)
+    elif x.shape[axis] > 1:
+        running = _CUMULATIVE[monoid](jnp.asarray(running), axis)
+    last = lax.slice_in_dim(running, -1, None, axis=axis)
+    return totals.plus(monoid, carry, running)[0].astype(x.dtype), totals.plus(monoid, carry, last)
+
+
+def _best(kind: Best, carry: Carry, real: Array, x: Array, positions: Array) -> Carry:
+    axis, find = kind.axis, lax.argmax if kind.monoid is Monoid.MAX else lax.argmin
+    new = totals.masked(kind.monoid, carry[:1], real, axis, x), jnp.broadcast_to(along(positions, axis, x), x.shape)
+    # The best so far goes first, so that it wins ties as an earlier frame does offline.
+    both = [jnp.concatenate([jnp.expand_dims(old, axis), y], axis) for old, y in zip(carry, new, strict=True)]
+    best = jnp.expand_dims(find(both[0], axis, np.int32), axis)
+    return tuple(jnp.take_along_axis(y, best, axis).squeeze(axis) for y in both)
+
+
+def as_stored(carry: Sequence[Any]) -> Carry:
+    """State is plain arrays, so that it can be packed and saved."""
+    return tuple(jax.random.key_data(x) if is_key(x.dtype) else x for x in carry)
+
+
+def _restored(x: Array, like: Any) -> Array:
+    return jax.random.wrap_key_data(jnp.asarray(x), impl=jax.random.key_impl(like)) if is_key(like.dtype) else x
+
+
+def _scan(kind: Scan, carry: Carry, real: Array, operands: Sequence[Array]) -> tuple[Any, ...]:
+    body, framed = kind.body, kind.consts + kind.carries
+    consts, first, xs = operands[: kind.consts], operands[kind.consts : framed], operands[framed : len(body.inputs)]
+    for taken in operands[len(body.inputs) :]:
+        real = real & taken
+    # Products that need no carry are done for all frames at once, before the loop.
+    outside = [*body.inputs[: kind.consts], *body.inputs[framed:]]
+    plain = [eqn for eqn in body.eqns if eqn.name in _BATCHED]
+    early = [eqn.outputs[0] for eqn in follows_from(outside, plain) if eqn.name == "dot_general"]
+    if early and len(real) > 1:
+        before = subgraph(outside, body.eqns, early)
+        xs = [*xs, *jax.vmap(lambda *frame: Runner().graph(before, [*consts, *frame]), axis_size=len(real))(*xs)]
+        body = subgraph([*body.inputs, *early], body.eqns, body.outputs)
+    *ys, carry = _scan_frames(body, consts, tuple(map(_restored, carry, first)), xs, real)
+    return (*ys, as_stored(carry))
+
+
+def _scan_frames(
+    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array
+) -> tuple[Any, ...]:
+    all_real = isinstance(real, np.ndarray) and real.all()
+
+    def step(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
+        results = Runner(real=frame[0]).graph(body, [*consts, *old, *frame[1]])
+        new = results[: len(old)]
+        kept = new if all_real else [where(frame[0], a, b) for a, b in zip(new, old, strict=True)]
+        return tuple(kept), results[len(old) :]
+
+    frames = None if all_real else real, list(xs)
+    if len(real) == 1:
+        carry, ys = step(carry, jax.tree.map(lambda x: x[0], frames))
+        return (*(jnp.expand_dims(y, 0) for y in ys), carry)
+    carry, ys = lax.scan(step, carry, frames, len(real))
+    return (*ys, carry)

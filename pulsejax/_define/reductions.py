@@ -1,0 +1,47 @@
+"""Products and reductions of tiles."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pulsejax._define.arrays import Array, where
+from pulsejax._ir.monoids import Monoid
+from pulsejax._ir.nodes import Contract, Fold, OverKeys
+
+
+def _logaddexp(a: Array, b: Array) -> Array:
+    """With a derivative also where both are -inf, as frames that do not exist are."""
+    empty = (a == -np.inf) & (b == -np.inf)
+    return jnp.where(empty, a, jnp.logaddexp(jnp.where(empty, 0, a), jnp.where(empty, 0, b)))
+
+
+COMBINE: dict[Monoid, Callable[[Array, Array], Array]] = {
+    Monoid.SUM: jnp.add,
+    Monoid.PRODUCT: lax.mul,
+    Monoid.MAX: lax.max,
+    Monoid.MIN: lax.min,
+    Monoid.OR: lax.bitwise_or,
+    Monoid.XOR: lax.bitwise_xor,
+    Monoid.AND: lax.bitwise_and,
+    Monoid.LOGSUMEXP: _logaddexp,
+}
+
+
+def reduced(node: Fold | Contract, inputs: Sequence[Array]) -> Array:
+    if isinstance(node, Fold):
+        return getattr(lax, node.monoid.value)(*inputs, axes=node.axes)
+    lhs, rhs = inputs
+    return lax.dot_general(
+        lhs, rhs, (node.contracted, node.batch), node.precision, preferred_element_type=node.preferred_element_type
+    )
+
+
+def over_keys(node: OverKeys, inputs: Sequence[Array], inner: Callable[..., Array] = reduced) -> Array:
+    pairs = zip(inputs[::2], inputs[1::2], strict=True)
+    kept = [where(keep, x, node.monoid.identity(x.dtype)) for x, keep in pairs]
+    count = 1 if isinstance(node.inner, Fold) else 2
+    parts = (inner(node.inner, kept[k : k + count]) for k in range(0, len(kept), count))
+    return functools.reduce(COMBINE[node.monoid], parts)

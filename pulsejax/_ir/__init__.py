@@ -1,0 +1,1 @@
+"""The plan as data: values and their operations, and steps made of typed nodes."""

@@ -1,0 +1,93 @@
+"""Evaluate one step's tiles on JAX arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pulsejax._define.arrays import Array, where
+from pulsejax._index.coords import coordinates, unending
+from pulsejax._index.expr import Atom, atoms, both, evaluate, leaves
+from pulsejax._index.intervals import INT32, as_comparison
+from pulsejax._ir import nodes
+from pulsejax._ir.monoids import is_inexact
+from pulsejax._ir.steps import Grid, Key, Read, Tick, Tile, Tiles, result_type
+from pulsejax._lower.xla import forms
+from pulsejax._plan.delays import Delays
+from pulsejax._plan.tiles import is_ready
+
+_LINEAR = (nodes.Buffer, nodes.Select, nodes.Pick, forms.InLayout, forms.Columns)
+
+
+@jax.custom_jvp
+def _guard(x: Array, real: Array) -> Array:
+    """Under differentiation, frames that do not exist become 1 and take no part. Otherwise 0 * inf would be NaN."""
+    return x
+
+
+@_guard.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    x, real = primals
+    return where(real, x, 1), where(real, tangents[0], 0)
+
+
+class Evaluator:
+    """`arrays` starts with what the step is given, and gains each tile as it is computed."""
+
+    def __init__(
+        self, delays: Delays, tick: Tick, arrays: dict[Key, Any], scalars: Mapping[Atom, Any], guarded: bool
+    ) -> None:
+        self.delays, self.tick, self.arrays, self.scalars, self.guarded = delays, tick, arrays, scalars, guarded
+        self._known: dict[int, dict[Atom, Any]] = {}
+        self._safe: dict[Read, Array] = {}
+
+    def run(self, tiles: Tiles) -> None:
+        # The user's function met the host's promotion rules when it was traced. This is bookkeeping around it.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            for key, tile in tiles.items():
+                if key not in self.arrays:
+                    read = self._guarded if self.guarded and _has_own_derivative(key, tile) else self.__getitem__
+                    self.arrays[key] = forms.compute(tile.node, *result_type(key), [read(k) for k in tile.inputs])
+
+    def __getitem__(self, key: Key) -> Any:
+        if isinstance(key, Grid) and key not in self.arrays:
+            self.arrays[key] = self._grid(key)
+        return self.arrays[key]
+
+    def _grid(self, grid: Grid) -> Array:
+        known = dict(self.scalars) if grid.data else self._known.setdefault(len(grid.shape), dict(self.scalars))
+        for u, values in zip(coordinates(grid.shape, "u"), np.indices(grid.shape, np.int32, sparse=True), strict=True):
+            known.update(dict.fromkeys(leaves(u), values))
+        for variable, read in grid.data:
+            known.update(dict.fromkeys(leaves(variable), _as_int32(jnp.asarray(self[read]))))
+        formula = unending(grid.formula)  # any T that is left belongs to elements that nothing needs yet
+        for atom in atoms(formula) if grid.data else ():
+            if atom.kind == "ge" and (sides := as_comparison(atom.args[0])):
+                wide, other = evaluate(sides.wide, known), evaluate(-sides.sign * sides.rest, known)
+                known[atom] = (wide >= other if sides.sign > 0 else wide <= other).astype(np.int32)
+        result = evaluate(formula, known)
+        if not isinstance(result, jax.Array):
+            result = np.asarray(result).astype(np.int32)
+        return result if result.ndim == len(grid.shape) else result.reshape((1,) * len(grid.shape))
+
+    def _guarded(self, key: Key) -> Any:
+        if not isinstance(key, Read) or key.zeroed or not key.value.timed or not is_inexact(key.value.dtype):
+            return self[key]
+        if key not in self._safe:
+            real = both(self.tick.exists(key.value.shape, key.spans), is_ready(key.value, self.tick, self.delays))
+            self._safe[key] = self[key] if real == 1 else _guard(self[key], self[Grid(real, key.shape)])
+        return self._safe[key]
+
+
+def _has_own_derivative(key: Key, tile: Tile) -> bool:
+    """Whether the derivative depends on the inputs' values, and so on what stands in frames that do not exist."""
+    is_sum = isinstance(tile.node, nodes.Primitive) and tile.node.name in ("add", "sub")
+    return not (is_sum or isinstance(tile.node, _LINEAR) or (isinstance(key, Read) and key.value.op.moves))
+
+
+def _as_int32(x: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).max > INT32[1]:
+        x = jnp.clip(x, max(INT32[0], jnp.iinfo(x.dtype).min), INT32[1])
+    return x.astype(np.int32)
