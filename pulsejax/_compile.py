@@ -1,5 +1,6 @@
 """The driver: from a traced graph to a verified plan, one pass after another."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from pulsejax._plan.delays import find_delays
 from pulsejax._plan.fills import check_fills
 from pulsejax._plan.plan import Plan, Schedule
 from pulsejax._plan.rows import check_rows
-from pulsejax._plan.storage import find_sizes
+from pulsejax._plan.storage import find_aliases, find_sizes
+from pulsejax._plan.verify import verify
 from pulsejax._rules import rules
 from pulsejax._trace.domain import Domain, Limit
 from pulsejax._trace.graph import Graph
@@ -41,12 +43,29 @@ def _passes(b: Builder, graph: Graph, weights: int, pulse: int, unit: int, may_c
     pulses.check_outputs(outputs)
     multiple = pulses.pulse_multiple(values, outputs, pulse, unit)
     delays = find_delays(values, roots, pulse, b.domain)
-    schedule = Schedule(inputs, outputs, checks, values, delays, int(longest) if may_cache else None)
+    schedule = Schedule(inputs, outputs, checks, values, delays, int(longest) if may_cache else None, frozenset())
     listings = {tick: schedule.everything(tick) for tick in schedule.ticks}
+    if aliases := find_aliases(find_sizes(listings.values())):
+        schedule = dataclasses.replace(schedule, aliases=aliases)
+        listings = {tick: schedule.everything(tick) for tick in schedule.ticks}
     sizes = find_sizes(listings.values())
     clock = find_clock(listings.items(), pulse, b.domain.modulus, longest)
     if not clock.repeats and clock.horizon * pulse < longest:
         longest, limit = clock.horizon * pulse, _INT32
-    return Plan(
-        inputs, outputs, checks, values, delays, schedule.capacity, sizes, clock, longest, limit, multiple, b.pinned
+    plan = Plan(
+        inputs,
+        outputs,
+        checks,
+        values,
+        delays,
+        schedule.capacity,
+        aliases,
+        sizes,
+        clock,
+        longest,
+        limit,
+        multiple,
+        b.pinned,
     )
+    verify(plan)
+    return plan

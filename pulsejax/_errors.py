@@ -33,6 +33,7 @@ class Reason(enum.Enum):
     EFFECT = "has an effect"
     GRADIENT = "no gradient"
     INPUT = "bad input"
+    BUG = "a bug in pulsejax"
 
 
 class PulsifyError(ValueError):

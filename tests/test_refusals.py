@@ -86,7 +86,7 @@ FOLLOWED = {
     "length": ("jnp.arange(1, T + 1)", lambda x: x / counts(x)),
     "root of the length": ("jnp.arange(1, T + 1)", lambda x: x / counts(x) ** 0.5),
     "roll": ("pad with zeros", lambda x: jnp.pad(x, ((1, 0), (0, 0)))[:-1]),
-    "unbounded index": ("constant", lambda x: x[jnp.clip(x[:, 0].astype(int), 0, 3)]),
+    "unbounded index": ("clip an index", lambda x: x[jnp.clip(x[:, 0].astype(int), 0, 3)]),
     "channels before time": ("off the time axis", lambda x: x.ravel()),
     "first half": ("limit how far back", lambda x: x[:-3]),
     "twice over": ("concatenations off the time axis", lambda x: jnp.concatenate([x, x], 1)),

@@ -18,8 +18,10 @@ from pulsejax._explain.figures import Figures, Hop, Input, Output
 from pulsejax._explain.latency import Rise, delay_of, delay_paths
 from pulsejax._explain.links import Links, links_of, rate_of
 from pulsejax._index.expr import INF, evaluate
+from pulsejax._ir.listing import listing
 from pulsejax._ir.ops import is_skew
 from pulsejax._ir.values import Value, ancestors
+from pulsejax._lower.attention import nest_attention
 from pulsejax._plan.plan import Plan
 
 if TYPE_CHECKING:
@@ -49,6 +51,12 @@ class Report(Figures):
         """Every figure, in types that `json.dumps` takes."""
         figures = Figures(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Figures)})
         return dataclasses.asdict(figures) | {"pulse": self.pulse, "state_bytes": self.state_bytes, "flops": self.flops}
+
+    def listing(self) -> str:
+        """One step as text: its buffers, and each tile with the operation that makes it."""
+        plan = self._plan
+        names = {x: port.name for x, port in zip(plan.inputs, self.inputs, strict=True)}
+        return listing(nest_attention(plan, plan.step(plan.tick())), plan.state_shapes, names)
 
     def dependence(self, length: int, output: int | str = 0, input: int | str = 0) -> np.ndarray:
         """A boolean `[output frames, input frames]` matrix: which may depend on which, for any weights and data."""

@@ -47,7 +47,7 @@ def _rounded(form: Size, scale: int, error: Any, shape: Shape, dtype: Any, scope
 
 def of_integers(form: Size, shape: Shape, dtype: Any, scope: Scope, divisor: int = 1) -> Ramp:
     ramp = _rounded(form, 1, 0, shape, dtype, scope)
-    return ramp if divisor == 1 else _rounded(form, divisor, ramp.error / divisor, shape, dtype, scope, 2)
+    return _rounded(form, divisor, ramp.error / divisor, shape, dtype, scope, _roundings_to_divide_by(divisor))
 
 
 def of_number(number: float, dtype: Any, scope: Scope) -> Ramp | None:
@@ -91,8 +91,12 @@ def infer(name: str, ramps: Sequence[Ramp], result: Value, scope: Scope) -> Ramp
         lo, hi = scope.intervals(b.form, shape)
         smallest = np.maximum(np.maximum(lo, -hi) / b.scale - b.error, 0)
         error = (a.error + _times(scope.magnitudes(form, shape) / scale, b.error)) / smallest
-    by_power_of_two = isinstance(b.form, int) and abs(b.form).bit_count() == 1
-    return _rounded(form, scale, error, shape, dtype, scope, 1 if by_power_of_two else 2)  # XLA may take a reciprocal
+    return _rounded(form, scale, error, shape, dtype, scope, _roundings_to_divide_by(b.form))
+
+
+def _roundings_to_divide_by(divisor: Size) -> int:
+    """XLA may multiply by a reciprocal, which only a power of two has exactly."""
+    return 1 if isinstance(divisor, int) and abs(divisor).bit_count() == 1 else 2
 
 
 def _times(size: np.ndarray, error: np.ndarray) -> np.ndarray:

@@ -34,7 +34,9 @@ def moved(needs: Sequence[Need]) -> Facts:
         return form
 
     if is_integral(dtype):
-        return Facts(joined([integers.unwrapped(x) for x in facts]))
+        form = joined([x.integer for x in facts if x.integer is not None])
+        may_wrap = any(x.unwrapped is not None for x in facts)
+        return Facts(form, joined([integers.unwrapped(x) for x in facts]) if may_wrap else None)
     if not is_float(dtype):
         return Facts()
     cases = [
@@ -107,8 +109,13 @@ def _integer_of_floats(
 def tidied(facts: Facts, value: Value, scope: Scope) -> Facts:
     """Forget what has grown too large to reason about, and check an integer against its dtype."""
     if is_integral(value.dtype):
-        form = facts.integer if facts.unwrapped is None else facts.unwrapped
-        return integers.settled(form if form is not None and masks.is_small(form) else None, value, scope)
+        form, hoped = (e if e is not None and masks.is_small(e) else None for e in (facts.integer, facts.unwrapped))
+        if hoped is None:
+            return integers.settled(form, value, scope)
+        best = integers.settled(hoped, value, scope)  # a selection may leave out what wraps around
+        return (
+            best if best.integer is hoped else integers.settled(form, value, scope)._replace(unwrapped=best.unwrapped)
+        )
     ramp = facts.ramp
     is_useful = ramp is not None and ramp.error[0] < INF and masks.is_small(ramp.form)
     return Facts(ramp=ramp if is_useful else None, cases=masks.merged(facts.cases))

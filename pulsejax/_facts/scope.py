@@ -69,10 +69,13 @@ class Scope:
         return _stays_within(form, shape, limits, self.domain, self.horizon)
 
     def can_evaluate(self, form: Size, shape: Shape) -> bool:
-        """Whether int32 arithmetic gives `form`, with data of a wider type clamped to int32."""
+        """Whether int32 arithmetic gives `form`, with data of a wider type clamped to int32.
+
+        A comparison of two long positions overflows only near the horizon, and then the plan's clock stops short.
+        """
         if not survives_saturation(form):
             return False
-        return all(self.stays_within(part, shape, INT32) == INF for part in critical_parts(form))
+        return all(self.stays_within(part, shape, INT32) >= self.horizon // 4 + 1 for part in critical_parts(form))
 
 
 def _ranges(shape: Shape, lengths: Interval) -> dict[Atom, Interval]:

@@ -120,6 +120,19 @@ def frames_per_pulse(size: Size, pulse: int) -> Fraction:
     return (slope(eventually(size, T), T) or Fraction(0)) * pulse
 
 
+class Blocks(NamedTuple):
+    """A step's frames in blocks of `size` parts, of which a pulse has `parts`. The last block starts at part `last`."""
+
+    parts: int
+    size: int
+    last: int
+
+    @property
+    def offset(self) -> Size:
+        """The part at which a block starts."""
+        return var("block", 0, self.last)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tick:
     """The circumstances of a step: its clock, how wide it is, and whether the stream's end is known."""
@@ -130,6 +143,7 @@ class Tick:
     width: int = 1  # in pulses
     last: int | None = None  # at the end of a stream: the most real input frames that this step may hold
     earliest: int = 0  # negative for the frames that exist before any input does
+    blocks: Blocks | None = None
 
     @functools.cached_property
     def clock(self) -> Expr:
@@ -147,6 +161,17 @@ class Tick:
 
     def rate(self, size: Size) -> Fraction:
         return frames_per_pulse(size, self.pulse)
+
+    def reached(self, rate: Fraction) -> Size:
+        """Where the step, or its block, starts on an axis with `rate` frames per pulse."""
+        if self.blocks is None:
+            return rate.numerator * self.clock // rate.denominator
+        rate /= self.blocks.parts
+        return rate.numerator * (self.blocks.parts * self.clock + self.blocks.offset) // rate.denominator
+
+    def block_of(self, size: Size) -> Span:
+        assert self.blocks is not None
+        return Span(self.reached(self.rate(size)), int(self.rate(size) * self.blocks.size / self.blocks.parts))
 
     def resolve(self, e: Size) -> Size:
         """`e` in this step. Before the end, the planner has shown that every T gives what a huge T gives."""

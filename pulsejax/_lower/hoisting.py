@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pulsejax._facts import masks
+from pulsejax._ir.nested import walk
 from pulsejax._ir.ops import Choose, Index, Literal, Map
 from pulsejax._ir.steps import Grid, Key, Read, Step, Tile, Tiles
 from pulsejax._ir.values import Value, ancestors, frame_size
@@ -41,10 +42,10 @@ def static_tiles(step: Step) -> Static:
             return step.tick.is_static(key)
         return key in static or (isinstance(key, Read) and not key.value.timed)
 
-    for key, tile in step.tiles.items():
+    for key, tile in walk(step.tiles):
         if isinstance(key, Read) and not key.value.data and all(map(is_static, tile.inputs)):
             static[key] = tile
-    used = [k for key, tile in step.tiles.items() if key not in static for k in tile.inputs if k in static]
+    used = [k for key, tile in walk(step.tiles) if key not in static for k in tile.inputs if k in static]
     worthwhile: dict[Read, None] = {}
     while used:
         key = used.pop()

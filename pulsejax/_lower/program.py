@@ -12,13 +12,19 @@ from pulsejax._define.arrays import window
 from pulsejax._define.constants import evaluate_constants
 from pulsejax._index.coords import T
 from pulsejax._index.expr import INF, evaluate, leaves
+from pulsejax._ir.nested import rewritten
 from pulsejax._ir.ops import Argument, Literal
 from pulsejax._ir.steps import Flag, Key, Read, Step, Store, Tick, Written
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._lower import hoisting
+from pulsejax._lower.attention import nest_attention
+from pulsejax._lower.rings import choose_rings, with_rings
 from pulsejax._lower.xla import forms, tuning
 from pulsejax._lower.xla.evaluate import Evaluator
 from pulsejax._plan.plan import Plan
+from pulsejax._plan.verify import verify_tiles
+
+_LONG_HISTORY = (2**14, 16)  # a shorter one costs XLA less to shift than to index
 
 
 class State(NamedTuple):
@@ -32,49 +38,67 @@ class State(NamedTuple):
 class Program:
     """A platform that XLA is not tuned for gets the plan's own nodes."""
 
-    def __init__(self, plan: Plan, platform: str, bulk: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, platform: str, bulk: bool = False, long_history: tuple[int, int] = _LONG_HISTORY
+    ) -> None:
+        """A history of at least `long_history`, in bytes and in pulses, is a ring in the physical state."""
         self.plan, self.platform = plan, platform
         self._tuning = tuning.decide(plan.step(plan.tick()).tiles, platform, bulk)
-        self._steps: dict[Tick, Step] = {}
+        self._steps: dict[tuple[Tick, bool], Step] = {}
         self.end_tick = functools.cache(plan.end_tick)
         self.has_panels = self._tuning.has_panels
         self.layouts = [None if kind is Store.CARRY else self._tuning.layouts.get(x) for x, kind in plan.sizes]
+        rings = choose_rings(plan, *long_history)
+        self.rings = {kept: ring for kept, ring in rings.items() if kept.value not in self._tuning.layouts}
         roots = [*plan.outputs, *(check.value for check in plan.checks)]
         self._read = [x for x in roots if not x.timed]
         self._read += [x for value in plan.values if value.timed for x in self._tuning.constants_of(value)]
         self._constants = hoisting.stored_constants(self._read)
+        self._derived = [x for x in self._constants if not isinstance(x.op, (Argument, Literal))]
+        self._sources = [x for x in ancestors(self._constants) if not x.op.needs and not hoisting.is_trivial(x)]
         self._static = hoisting.static_tiles(self.lowered(plan.tick()))
 
-    def lowered(self, tick: Tick) -> Step:
-        if tick not in self._steps:
+    def lowered(self, tick: Tick, on_rings: bool = False) -> Step:
+        """The plan's step after each rewrite in turn."""
+        if (tick, on_rings) not in self._steps:
             step = self.plan.step(tick)
-            self._steps[tick] = step._replace(tiles=tuning.rewrite(step.tiles, self._tuning))
-        return self._steps[tick]
+            if tick not in self.plan.ticks:
+                verify_tiles(self.plan, tick, step.tiles)
+            step = nest_attention(self.plan, step)
+            tiles = rewritten(step.tiles, functools.partial(tuning.rewrite, tuning=self._tuning))
+            self._steps[tick, on_rings] = step._replace(tiles=with_rings(tiles, self.rings) if on_rings else tiles)
+        return self._steps[tick, on_rings]
+
+    def physical(self, state: State) -> State:
+        """The state as a live stream holds it. This and `logical` work on NumPy and on JAX arrays."""
+        pairs = zip(self.plan.sizes, state.buffers, strict=True)
+        return state._replace(buffers=tuple(self.rings[k].filled(x) if k in self.rings else x for k, x in pairs))
+
+    def logical(self, state: State) -> State:
+        pairs = zip(self.plan.sizes, state.buffers, strict=True)
+        return state._replace(buffers=tuple(self.rings[k].in_order(*x) if k in self.rings else x for k, x in pairs))
 
     def prepare(self, arguments: Sequence[Any]) -> list[Any]:
         """Do all the work that depends on weights alone."""
         given = [x for x in self._constants if isinstance(x.op, (Argument, Literal))]
-        derived = [x for x in self._constants if x not in given]
         weights = {x: jnp.asarray(array) for x, array in zip(given, evaluate_constants(given, arguments), strict=True)}
-        computed: list[Any] = []
-        if derived or self._static.stored:
-            sources = [x for x in ancestors(self._constants) if not x.op.needs and not hoisting.is_trivial(x)]
-            computed = self._derive(tuple(sources), tuple(derived), evaluate_constants(sources, arguments, weights))
-        weights.update(zip(derived, computed, strict=False))
-        return [weights[x] for x in self._constants] + computed[len(derived) :]
+        derived, static = [], []
+        if self._derived or self._static.stored:
+            derived, static = self._derive(evaluate_constants(self._sources, arguments, weights))
+        weights.update(zip(self._derived, derived, strict=True))
+        return [weights[x] for x in self._constants] + static
 
     @functools.cached_property
     def _derive(self) -> Any:
-        def derive(sources: tuple[Value, ...], derived: tuple[Value, ...], arrays: list[Any]) -> list[Any]:
-            known = dict(zip(sources, arrays, strict=True))
-            known.update(zip(derived, evaluate_constants(derived, (), known, forms.compute), strict=True))
+        def derive(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+            known = dict(zip(self._sources, arrays, strict=True))
+            derived = evaluate_constants(self._derived, (), known, forms.compute)
+            known.update(zip(self._derived, derived, strict=True))
             evaluator = Evaluator(self.plan.delays, self.plan.tick(), self._with_constants(known), {}, guarded=False)
             evaluator.run(self._static.tiles)
-            return [known[x] for x in derived] + [evaluator[key] for key in self._static.stored]
+            return derived, [evaluator[key] for key in self._static.stored]
 
-        # JAX would keep static arguments, and the weights in them, for ever.
-        jitted = functools.cache(lambda *values: jax.jit(functools.partial(derive, *values)))
-        return lambda sources, derived, arrays: jitted(sources, derived)(arrays)
+        return jax.jit(derive)
 
     def _with_constants(self, stored: Mapping[Value, Any]) -> dict[Key, Any]:
         return dict(zip(map(Read, self._read), evaluate_constants(self._read, (), stored), strict=True))
@@ -88,13 +112,24 @@ class Program:
         tick = plan.lead_in_tick()
         nothing = [jnp.zeros(plan.own(x, tick).shape, x.dtype) for x in plan.inputs]
         evaluator = self._run(weights, state._replace(clock=np.int32(-plan.lead_in)), nothing, tick, None, guarded=True)  # type: ignore[arg-type]
-        return state._replace(buffers=tuple(evaluator[Written(kept)] for kept in plan.sizes))
+        return state._replace(buffers=tuple(forms.in_order(evaluator[Written(kept)]) for kept in plan.sizes))
 
     def step(
-        self, weights: Sequence[Any], state: State, chunks: Sequence[Any], width: int = 1, guarded: bool = True
+        self,
+        weights: Sequence[Any],
+        state: State,
+        chunks: Sequence[Any],
+        width: int = 1,
+        guarded: bool = True,
+        on_rings: bool = False,
+        active: Any = None,
     ) -> tuple[State, list[Any]]:
+        """`guarded` keeps frames that do not exist out of gradients. `on_rings` says that the state is physical.
+
+        Where `active` is false the step fills a spare row of a batch, and runs no loop and no callback.
+        """
         plan, tick = self.plan, self.plan.tick(width)
-        evaluator = self._run(weights, state, chunks, tick, None, guarded)
+        evaluator = self._run(weights, state, chunks, tick, None, guarded, on_rings, active)
         clock, flags = state.clock + np.int32(width), self._checked(evaluator, state.flags)
         if plan.longest < INF:
             most = int(plan.longest) // plan.pulse
@@ -102,8 +137,8 @@ class Program:
         else:
             horizon, cycle, _ = plan.clock
             clock = jnp.where(clock < horizon, clock, clock - -(-width // cycle) * cycle)
-        state = State(clock, flags, tuple(evaluator[Written(kept)] for kept in plan.sizes))
-        return state, [read and evaluator[read] for read in self.lowered(tick).outputs]
+        state = State(clock, flags, tuple(forms.in_order(evaluator[Written(kept)]) for kept in plan.sizes))
+        return state, [read and evaluator[read] for read in plan.step(tick).outputs]
 
     def end(
         self,
@@ -125,14 +160,22 @@ class Program:
         fits = evaluate(plan.domain.fits(T), {T.atom: length})
         flags = _raise(flags, Flag.BAD_LENGTH, (fits == 0) | (rest < 0) | (rest > width * plan.pulse))
         results = []
-        for x, read in zip(plan.outputs, self.lowered(tick).outputs, strict=True):
+        for x, read in zip(plan.outputs, plan.step(tick).outputs, strict=True):
             assert read is not None
             y = jnp.asarray(evaluator[read])
             results.append(window(y, x.axes[0], 0, plan.tail(x, plan.delays.emitted[x], tick)) if x.axes else y)
         return state._replace(flags=flags), results
 
     def _run(
-        self, weights: Sequence[Any], state: State, chunks: Sequence[Any], tick: Tick, rest: Any, guarded: bool
+        self,
+        weights: Sequence[Any],
+        state: State,
+        chunks: Sequence[Any],
+        tick: Tick,
+        rest: Any,
+        guarded: bool,
+        on_rings: bool = False,
+        active: Any = None,
     ) -> Evaluator:
         plan = self.plan
         arrays = self._with_constants(dict(zip(self._constants, weights, strict=False)))
@@ -141,12 +184,12 @@ class Program:
         arrays.update(zip(plan.sizes, state.buffers, strict=True))
         arrays.update({plan.own(x, tick): chunk for x, chunk in zip(plan.inputs, chunks, strict=True)})
         scalars = {tick.clock.atom: state.clock} | dict.fromkeys(leaves(tick.rest), rest)
-        evaluator = Evaluator(plan.delays, tick, arrays, scalars, guarded)
-        evaluator.run(self.lowered(tick).tiles)
+        evaluator = Evaluator(plan.delays, tick, arrays, scalars, guarded, active)
+        evaluator.run(self.lowered(tick, on_rings).tiles)
         return evaluator
 
     def _checked(self, evaluator: Evaluator, flags: Any) -> Any:
-        checks = self.lowered(evaluator.tick).checks
+        checks = self.plan.step(evaluator.tick).checks
         for flag in dict.fromkeys(flag for _, flag in checks):
             found = [evaluator[read].any() for read, own in checks if own is flag]
             flags = _raise(flags, flag, functools.reduce(jnp.logical_or, found))

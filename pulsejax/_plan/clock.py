@@ -44,7 +44,19 @@ def find_clock(listings: Iterable[tuple[Tick, Tiles]], pulse: int, modulus: int,
     for clock, formula in found:  # a large offset takes some of the room
         while horizon > 1 and not fits_int32(formula, clock, min(horizon, longest // pulse + 1)):
             horizon //= 2
-    return Clock(horizon, cycle, not absolute and longest == INF and cycle <= min(_LONGEST_CYCLE, horizon // 2))
+    repeats = not absolute and longest == INF and cycle <= min(_LONGEST_CYCLE, horizon // 2)
+    return Clock(horizon, cycle, repeats and all(_has_settled(*pair, horizon - 2 * cycle) for pair in found))
+
+
+def _has_settled(clock: Expr, formula: Size, pulses: int) -> bool:
+    """Whether every comparison that drifts with the clock is, by then, decided as it will stay."""
+    for atom in atoms(unending(formula)):
+        if atom.kind == "ge" and (rate := slope(atom.args[0], clock)):
+            lo, hi = interval(atom.args[0], {clock.atom: (pulses, pulses)})
+            is_decided = lo >= 0 if rate > 0 else hi < 0
+            if not is_decided:
+                return False
+    return True
 
 
 def fits_int32(formula: Size, clock: Expr, most: float) -> bool:

@@ -1,5 +1,7 @@
 """The spans of an axis that a tile reads."""
 
+from fractions import Fraction
+
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import T, at_length
 from pulsejax._index.expr import INF, Expr, Size, both, bounds, eventually, ge, leaves, lt, of_atom, slope, substitute
@@ -14,12 +16,12 @@ def cover(tick: Tick, e: Size, given: Size, size: Size, reader: Value) -> list[S
     That is one window, or the first frames of the stream and then a window, or failing those the whole axis.
     """
     given = both(tick.given, given)
-    moving = {atom for e in (tick.clock, tick.rest, T) for atom in leaves(e)}
+    moving = {atom for e in (tick.reached(Fraction(1)), tick.rest, T) for atom in leaves(e)}
     origin = substitute(e, {of_atom(atom): 0 for atom in leaves(e) - moving})
     if not leaves(e - origin) & moving and (span := _around(e, origin, 1)):
         return [span]
     rates = (slope(eventually(e, tick.clock), tick.clock), tick.rate(size))
-    bases = [rate.numerator * tick.clock // rate.denominator for rate in rates if rate is not None]
+    bases = [tick.reached(rate) for rate in rates if rate is not None]
     for base in [*bases, 0, origin]:
         if span := _around(e, base, given):
             return [span]

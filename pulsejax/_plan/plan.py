@@ -27,6 +27,7 @@ class Schedule:
     values: Sequence[Value]  # operands first
     delays: Delays
     capacity: int | None  # the most of T that a cache may hold
+    aliases: frozenset[Value]  # streams that share their operand's buffers
 
     @property
     def pulse(self) -> int:
@@ -65,6 +66,9 @@ class Schedule:
         size = tick.resolve(stream.shape[stream.axes[0]])
         return int(max(greatest(size + delay - self.delays.rate(stream) * tick.clock, tick.given), 0))
 
+    def tiler(self, tick: Tick) -> Tiler:
+        return Tiler(self.delays, tick, self.aliases)
+
     def listed(self, tiler: Tiler, others: Sequence[Key]) -> Step:
         outputs = tuple(map(tiler.emitted, self.outputs))
         checks = tuple((read, flag) for x, flag in self.checks if (read := tiler.watched(x)))
@@ -73,7 +77,7 @@ class Schedule:
 
     def everything(self, tick: Tick) -> Tiles:
         """A step that makes every kept stream: one that only the end reads needs its past all the same."""
-        tiler = Tiler(self.delays, tick)
+        tiler = self.tiler(tick)
         return self.listed(tiler, [tiler.own(x) for x in self.delays.delay if tick.last is None]).tiles
 
 
@@ -91,12 +95,12 @@ class Plan(Schedule):
         return {kept: storage.type_of(kept, size) for kept, size in self.sizes.items()}
 
     def own(self, stream: Value, tick: Tick) -> Read:
-        return Tiler(self.delays, tick).own(stream)
+        return self.tiler(tick).own(stream)
 
     def step(self, tick: Tick) -> Step:
         if tick not in self._steps:
             written = [Written(kept) for kept in self.sizes if tick.last is None]
-            self._steps[tick] = self.listed(Tiler(self.delays, tick), written)
+            self._steps[tick] = self.listed(self.tiler(tick), written)
         return self._steps[tick]
 
     @functools.cached_property

@@ -1,10 +1,10 @@
 """List the tiles of a step, from what it must produce back to what it is given."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from pulsejax._index.coords import T, unending
-from pulsejax._index.expr import INF, eventually, ge, mentions
+from pulsejax._index.expr import INF, clip, eventually, ge, mentions
 from pulsejax._index.solve import greatest, least
 from pulsejax._ir import nodes
 from pulsejax._ir.ops import Argument, Map
@@ -19,8 +19,10 @@ from pulsejax._plan.delays import AT_END, Delays, too_far
 class Tiler:
     delays: Delays
     tick: Tick
+    aliases: frozenset[Value] = frozenset()  # streams whose past is read from that of their operand
+    in_blocks: frozenset[Value] = frozenset()  # streams of which one block of the tick is made
 
-    def collect(self, roots: Iterable[Key]) -> dict[Key, Tile]:
+    def collect(self, roots: Iterable[Key], given: Container[Key] = ()) -> dict[Key, Tile]:
         """Operands first. Without recursion: a step is thousands of tiles deep."""
         found: dict[Key, Tile] = {}
         stack: list[tuple[Key, Tile | None, Value | None]] = [(root, None, None) for root in [*roots][::-1]]
@@ -28,7 +30,7 @@ class Tiler:
             key, tile, reader = stack.pop()
             if tile is not None:
                 found[key] = tile
-            elif key not in found and (tile := self.tile(key, reader)) is not None:
+            elif key not in found and key not in given and (tile := self.tile(key, reader)) is not None:
                 stack.append((key, tile, reader))
                 reader = key.value if isinstance(key, Read) else reader
                 stack += [(operand, None, reader) for operand in inputs_of(tile) if operand not in found][::-1]
@@ -36,6 +38,9 @@ class Tiler:
 
     def own(self, stream: Value, zeroed: bool = False) -> Read:
         """The frames of a kept stream that this step makes."""
+        if stream in self.in_blocks:
+            start, size = self.tick.block_of(stream.shape[stream.axes[0]])
+            return Read(stream, (Span(start - self.delays.delay[stream], size),), zeroed)
         return Read(stream, (self.delays.own_span(stream, self.tick),), zeroed)
 
     def emitted(self, x: Value) -> Read | None:
@@ -60,6 +65,8 @@ class Tiler:
         if tick.last is None and (from_the_end or self.delays.ready.get(value) == AT_END):
             return Tile(nodes.Fill())  # no frame of this step needs it, unless as the zeros past the end
         if kept and spans != self.own(value).spans:
+            if value in self.aliases and isinstance(value.op, Map):
+                return Tile(value.op.node, tiles.aligned_reads(value, spans, zeroed=True))
             return self._recall(value, spans[0], reader or value)
         if not zeroed:
             return None if isinstance(value.op, Argument) else tiles.tile(value, spans, tick, self.delays)
@@ -93,4 +100,6 @@ class Tiler:
         (start, size), stop = chunk.spans[0], INF
         if tick.last is None and tick.capacity is not None and least(start) >= 0:
             stop = max(greatest(start, ge(tick.capacity, tick.pulse * (tick.clock + tick.width))), 0) + size
+        elif tick.capacity is None:  # long after the head is full, every step is alike
+            start = clip(start, -size, UNBOUNDED)
         return Tile(nodes.Capture(axis, stop), (Grid(start), chunk, kept))

@@ -89,11 +89,14 @@ class Batched:
         in_place = size == self._rows  # a batch of every row needs no compacting
 
         def step(state: Any, passed: Any, index: Any, chunks: Any) -> Any:
-            advance, rows = functools.partial(stepper.step, 1, passed), state if in_place else _gather(state, index)
+            def advance(row: Any, is_active: Any, *chunks: Any) -> Any:
+                return stepper.step(1, passed, row, *chunks, active=is_active)
+
+            given = state if in_place else _gather(state, index), index < self._rows, *chunks
             if size == 1:
-                rows, *rest = jax.tree.map(lambda x: x[None], advance(*jax.tree.map(lambda x: x[0], (rows, *chunks))))
+                rows, *rest = jax.tree.map(lambda x: x[None], advance(*jax.tree.map(lambda x: x[0], given)))
             else:
-                rows, *rest = jax.vmap(advance)(rows, *chunks)
+                rows, *rest = jax.vmap(advance)(*given)
             if in_place:
                 return [
                     where(along(index < size, 0, new), new, old) for new, old in zip(rows, state, strict=True)
@@ -123,7 +126,6 @@ class Batched:
         size = next(size for size in self._steps if size >= busiest)
         (index, places), batch = self._index(slots, size), self._blank_chunks(size)
         for stacked, column in zip(batch, zip(*chunks, strict=True), strict=True):
-            stacked[...] = column[0]  # spare rows get real input: the model need not terminate on any other
             stacked[places] = column
         step, passed = self._steps[size]
         _, results, flags = self._update(step, passed, *self._spread((index, batch)))

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pulsejax import _compat
 from pulsejax._errors import PulsifyError
 from pulsejax._lower.program import Program
+from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
 from pulsejax._lower.xla.options import cpu_options
 from pulsejax._runtime.ledger import Ledger
@@ -19,7 +20,6 @@ from pulsejax._runtime.packing import Packing
 from pulsejax._runtime.planned import Planned
 
 _BAKED_BYTES = 2**23  # weights up to this total become part of the program, smallest first
-_BACKLOG_WIDTH = 16
 
 Made = TypeVar("Made")
 
@@ -38,12 +38,14 @@ class Stepper:
         given = dict(zip(self._passed, passed, strict=True))
         return [given.get(k, x) for k, x in enumerate(self._weights)]
 
-    def step(self, width: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any) -> tuple[Any, Any, Any]:
+    def step(
+        self, width: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any, active: Any = None
+    ) -> tuple[Any, Any, Any]:
         """The new state, the outputs, and the flags if the data can set any."""
-        state = self._packing.unpack(packed)
-        state, results = self.program.step(self._all_weights(passed), state, chunks, width, guarded=False)
+        state, weights = self._packing.unpack_physical(packed), self._all_weights(passed)
+        state, results = self.program.step(weights, state, chunks, width, guarded=False, on_rings=True, active=active)
         can_fail = bool(self.program.plan.step(self.program.plan.tick()).checks)
-        return self._packing.pack(state), results, state.flags if can_fail else None
+        return self._packing.pack_physical(state), results, state.flags if can_fail else None
 
     def end(self, passed: Sequence[Any], packed: Sequence[Any], rest: Any, *chunks: Any) -> tuple[Any, Any]:
         state = self._packing.unpack(packed)
@@ -73,7 +75,7 @@ class Compiled:
         self.planned, self.originals = planned, originals
         self._made: dict[Hashable, Any] = {}
         example = jax.eval_shape(program.init, weights)
-        self.packing = Packing(example, program.layouts)
+        self.packing = Packing(program, example)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), example)
         first = jax.tree.map(np.asarray, jax.jit(program.init)(weights)) if planned.plan.lead_in else zeros
         self.initial: list[np.ndarray] = self.packing.pack(first)
@@ -81,7 +83,7 @@ class Compiled:
         self._sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
         self.solo = Stepper(program, weights, self.packing)
         self.passed = put(self.solo.passed, self._sharding)
-        self.backlog_width = min(widest(planned.plan), _BACKLOG_WIDTH)
+        self.backlog_width = min(widest(planned.plan), MOST_PULSES)
 
     def once(self, name: Hashable, make: Callable[[], Made]) -> Made:
         """What takes long to make is made by the first thread that asks, under the model's own settings."""

@@ -1,4 +1,4 @@
-"""The state as `Stream` and `Pool` hold it: in few buffers, and with caches in the lowering's layout."""
+"""The state as `Stream` and `Pool` hold it: in few buffers, with rings, and with caches in the lowering's layout."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsejax._lower.program import State
+from pulsejax._lower.program import Program, State
 
 _PACKED_BYTES = 2**13  # a larger buffer costs more to copy than to pass
 
@@ -15,7 +15,8 @@ _PACKED_BYTES = 2**13  # a larger buffer costs more to copy than to pass
 class Packing:
     """Every argument of a call costs time, so small buffers travel as one. It works on NumPy and on JAX arrays."""
 
-    def __init__(self, example: State, layouts: Sequence[Sequence[int] | None]) -> None:
+    def __init__(self, program: Program, logical: State) -> None:
+        self._program, example, layouts = program, jax.eval_shape(program.physical, logical), program.layouts
         leaves, self._tree = jax.tree.flatten(example)
         self._dtypes = [x.dtype for x in leaves]
         self._leaves: list[Any] = [jax.ShapeDtypeStruct(x.shape, _whole_bytes(x.dtype)) for x in leaves]
@@ -27,6 +28,12 @@ class Packing:
         self._groups = list(groups.values())
 
     def pack(self, state: State) -> list[Any]:
+        return self.pack_physical(self._program.physical(state))
+
+    def unpack(self, packed: Sequence[Any]) -> State:
+        return self._program.logical(self.unpack_physical(packed))
+
+    def pack_physical(self, state: State) -> list[Any]:
         pairs = zip(jax.tree.leaves(state), self._orders, strict=True)
         leaves = [_cast(x.transpose(order), _whole_bytes(x.dtype)) for x, order in pairs]
         join = np.concatenate if all(isinstance(x, np.ndarray) for x in leaves) else jax.numpy.concatenate
@@ -35,7 +42,7 @@ class Packing:
             for ks in self._groups
         ]
 
-    def unpack(self, packed: Sequence[Any]) -> State:
+    def unpack_physical(self, packed: Sequence[Any]) -> State:
         leaves = list(self._leaves)
         for ks, buffer in zip(self._groups, packed, strict=True):
             start = 0

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pulsejax._define.compute import compute
 from pulsejax._define.constants import evaluate_constants
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Running
-from pulsejax._ir.ops import Argument, Literal, Recurrence
+from pulsejax._ir.ops import Argument, Literal, Map, Recurrence
 from pulsejax._ir.steps import Flag, Kept, Store
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._plan import storage
@@ -62,11 +63,11 @@ def _associative_scan(kept: Kept) -> Eqn | None:
 
 
 def _old_state(plan: Plan) -> dict[Kept, list[jax.ShapeDtypeStruct]]:
-    """It watched for empty rows, and for nothing else."""
+    """It watched for empty rows and for nothing else, and every stream kept its own past."""
     checks = [check for check in plan.checks if check.flag is Flag.EMPTY_ROW]
     values = ancestors([*plan.inputs, *plan.outputs, *(check.value for check in checks)])
     delays = dataclasses.replace(plan.delays, delay={x: plan.delays.delay[x] for x in values if x in plan.delays.delay})
-    schedule = Schedule(plan.inputs, plan.outputs, checks, values, delays, plan.capacity)
+    schedule = Schedule(plan.inputs, plan.outputs, checks, values, delays, plan.capacity, aliases=frozenset())
     sizes = storage.find_sizes(map(schedule.everything, schedule.ticks))
     return {kept: _old_types(kept, jax.tree.leaves(storage.type_of(kept, size))) for kept, size in sizes.items()}
 
@@ -86,7 +87,8 @@ def migrated(plan: Plan, buffers: Sequence[np.ndarray]) -> tuple[Any, ...]:
     old = {kept: [next(remaining) for _ in types] for kept, types in _old_state(plan).items()}
     new = []
     for kept, shapes in plan.state_shapes.items():
-        (types, tree), arrays = jax.tree.flatten(shapes), old.get(kept, [])
+        types, tree = jax.tree.flatten(shapes)
+        arrays = old.get(kept, []) if kept.kind is Store.CARRY else [_frames(plan, kept, old)]
         if (scan := _associative_scan(kept)) is not None:
             arrays = carry_from_totals(scan, arrays[0], arrays[1:])
         pairs = itertools.zip_longest(types, arrays)
@@ -94,6 +96,24 @@ def migrated(plan: Plan, buffers: Sequence[np.ndarray]) -> tuple[Any, ...]:
             jax.tree.unflatten(tree, [np.zeros(x.shape, x.dtype) if y is None else y.astype(x.dtype) for x, y in pairs])
         )
     return tuple(new)
+
+
+def _frames(plan: Plan, kept: Kept, old: Mapping[Kept, list[np.ndarray]]) -> np.ndarray:
+    """A history or a head, from the old ones of the streams that now share it."""
+    (axis,), size = kept.value.axes, plan.sizes[kept]
+    frames = np.zeros(kept.value.sized(size), kept.value.dtype)
+    for (x, kind), arrays in old.items():
+        chain = storage.rearrangements(x) if x in plan.aliases else [x]
+        if kind is not kept.kind or kept.value not in chain:
+            continue
+        count = arrays[0].shape[x.axes[0]]
+        held = np.arange(size - count, size) if kind is Store.HISTORY else np.arange(count)
+        places = np.take(np.arange(frames.size, dtype=np.int32).reshape(frames.shape), held, axis)
+        for y in chain[chain.index(kept.value) + 1 :]:
+            assert isinstance(y.op, Map)
+            places = compute(y.op.node, y.sized(count), places.dtype, [places])
+        frames.reshape(-1)[np.asarray(places)] = arrays[0]
+    return frames
 
 
 def read_buffers(

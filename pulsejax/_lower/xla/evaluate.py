@@ -1,11 +1,13 @@
 """Evaluate one step's tiles on JAX arrays."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pulsejax._define.arrays import Array, where
 from pulsejax._index.coords import coordinates, unending
@@ -13,12 +15,15 @@ from pulsejax._index.expr import Atom, atoms, both, evaluate, leaves
 from pulsejax._index.intervals import INT32, as_comparison
 from pulsejax._ir import nodes
 from pulsejax._ir.monoids import is_inexact
+from pulsejax._ir.nested import Body, ByBlocks, ByFill
 from pulsejax._ir.steps import Grid, Key, Read, Tick, Tile, Tiles, result_type
+from pulsejax._lower.rings import RingRead, RingWrite
 from pulsejax._lower.xla import forms
 from pulsejax._plan.delays import Delays
 from pulsejax._plan.tiles import is_ready
+from pulsejax._trace.run import is_hazardous
 
-_LINEAR = (nodes.Buffer, nodes.Select, nodes.Pick, forms.InLayout, forms.Columns)
+_LINEAR = (nodes.Buffer, nodes.Select, nodes.Pick, forms.InLayout, forms.Columns, RingRead, RingWrite)
 
 
 @jax.custom_jvp
@@ -33,13 +38,31 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return where(real, x, 1), where(real, tangents[0], 0)
 
 
+@jax.custom_batching.custom_vmap
+def _highest(level: jax.Array) -> jax.Array:
+    """A batch of streams reads as much cache as its fullest needs. A level for each would run every body."""
+    return level
+
+
+@_highest.def_vmap
+def _(size: int, is_batched: list[bool], level: jax.Array) -> tuple[jax.Array, bool]:
+    return _highest(level.max(initial=0)), False
+
+
 class Evaluator:
     """`arrays` starts with what the step is given, and gains each tile as it is computed."""
 
     def __init__(
-        self, delays: Delays, tick: Tick, arrays: dict[Key, Any], scalars: Mapping[Atom, Any], guarded: bool
+        self,
+        delays: Delays,
+        tick: Tick,
+        arrays: dict[Key, Any],
+        scalars: Mapping[Atom, Any],
+        guarded: bool,
+        active: Array | None = None,
     ) -> None:
         self.delays, self.tick, self.arrays, self.scalars, self.guarded = delays, tick, arrays, scalars, guarded
+        self.active = active
         self._known: dict[int, dict[Atom, Any]] = {}
         self._safe: dict[Read, Array] = {}
 
@@ -47,9 +70,38 @@ class Evaluator:
         # The user's function met the host's promotion rules when it was traced. This is bookkeeping around it.
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             for key, tile in tiles.items():
-                if key not in self.arrays:
+                if isinstance(tile.node, ByFill):
+                    self.arrays[key] = self._by_fill(tile.node, self[tile.inputs[0]])
+                elif isinstance(tile.node, ByBlocks):
+                    self.arrays[key] = self._by_blocks(tile.node)
+                elif key not in self.arrays:
                     read = self._guarded if self.guarded and _has_own_derivative(key, tile) else self.__getitem__
-                    self.arrays[key] = forms.compute(tile.node, *result_type(key), [read(k) for k in tile.inputs])
+                    flags = [self.active] if self.active is not None and _is_hazardous(tile.node) else []
+                    self.arrays[key] = forms.compute(tile.node, *result_type(key), [*map(read, tile.inputs), *flags])
+
+    def _inside(self, body: Body, scalars: Mapping[Atom, Any]) -> tuple[Array, ...]:
+        inner = Evaluator(
+            self.delays, body.tick, dict(self.arrays), {**self.scalars, **scalars}, self.guarded, self.active
+        )
+        inner.run(body.tiles)
+        return tuple(inner[read] for read in body.results)
+
+    def _by_fill(self, node: ByFill, level: Array) -> tuple[Array, ...]:
+        return lax.switch(_highest(jnp.asarray(level)), [functools.partial(self._inside, x, {}) for x in node.bodies])
+
+    def _by_blocks(self, node: ByBlocks) -> tuple[Array, ...]:
+        (body,), offsets = node.bodies, np.array(node.offsets, np.int32)
+        blocks = body.tick.blocks
+        assert blocks is not None
+        stacked = jax.vmap(lambda offset: self._inside(body, dict.fromkeys(leaves(blocks.offset), offset)))(offsets)
+        joined = []
+        for read, y in zip(body.results, stacked, strict=True):
+            (axis,), size = read.value.axes, read.spans[0].size
+            y = lax.collapse(jnp.moveaxis(y, 0, axis), axis, axis + 2)
+            whole, overlap = (len(offsets) - 1) * size, (offsets[-2] + blocks.size - offsets[-1]) * size // blocks.size
+            parts = lax.slice_in_dim(y, 0, whole, axis=axis), lax.slice_in_dim(y, whole + overlap, None, axis=axis)
+            joined.append(lax.concatenate(parts, axis) if overlap else y)
+        return tuple(joined)
 
     def __getitem__(self, key: Key) -> Any:
         if isinstance(key, Grid) and key not in self.arrays:
@@ -85,6 +137,12 @@ def _has_own_derivative(key: Key, tile: Tile) -> bool:
     """Whether the derivative depends on the inputs' values, and so on what stands in frames that do not exist."""
     is_sum = isinstance(tile.node, nodes.Primitive) and tile.node.name in ("add", "sub")
     return not (is_sum or isinstance(tile.node, _LINEAR) or (isinstance(key, Read) and key.value.op.moves))
+
+
+def _is_hazardous(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.Advance) and isinstance(node.accumulator, nodes.Scan):
+        return any(map(is_hazardous, node.accumulator.body.eqns))
+    return isinstance(node, nodes.Call) and is_hazardous(node.eqn)
 
 
 def _as_int32(x: jax.Array) -> jax.Array:

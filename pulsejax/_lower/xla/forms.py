@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,8 @@ from pulsejax._define import reductions
 from pulsejax._define.arrays import Array
 from pulsejax._define.compute import compute as compute_plain
 from pulsejax._ir.monoids import Monoid
-from pulsejax._ir.nodes import Axes, Buffer, Contract, Fold, Node, OverKeys
+from pulsejax._ir.nodes import Axes, Buffer, Capture, Contract, Fold, Node, OverKeys
+from pulsejax._lower import rings
 from pulsejax._lower.derivatives import DifferentiableRunner
 from pulsejax._lower.xla.linear import Linear, Patches
 
@@ -98,6 +99,17 @@ class InLayout(Node):
     order: Axes
 
 
+class Permuted(NamedTuple):
+    """A cache in its layout. Put back in order before it enters a body, all of it would be copied."""
+
+    array: Array
+    order: Axes
+
+
+def in_order(x: Any) -> Any:
+    return lax.transpose(x.array, np.argsort(x.order).tolist()) if isinstance(x, Permuted) else x
+
+
 def compute(node: Node, shape: tuple[int, ...], dtype: Any, inputs: Sequence[Any]) -> Any:
     match node:
         case Weights():
@@ -119,9 +131,11 @@ def compute(node: Node, shape: tuple[int, ...], dtype: Any, inputs: Sequence[Any
             return _doubling(node, *inputs)
         case InLayout(original, order):
             moved = dataclasses.replace(original, axis=order.index(original.axis))
-            arrays = [lax.transpose(x, order) if x.ndim else x for x in inputs]
-            result = compute(moved, shape and tuple(shape[axis] for axis in order), dtype, arrays)
-            return lax.transpose(result, np.argsort(order).tolist())
+            arrays = [x.array if isinstance(x, Permuted) else lax.transpose(x, order) if x.ndim else x for x in inputs]
+            result = Permuted(compute(moved, shape and tuple(shape[axis] for axis in order), dtype, arrays), order)
+            return result if isinstance(original, Capture) else in_order(result)
+        case rings.RingRead() | rings.RingWrite():
+            return rings.access(node, shape, inputs)
     return compute_plain(node, shape, dtype, inputs, DifferentiableRunner)
 
 

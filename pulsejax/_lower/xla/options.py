@@ -3,6 +3,7 @@
 from typing import Any
 
 from pulsejax import _compat
+from pulsejax._ir.nested import walk
 from pulsejax._ir.steps import Read, Step, Temporary
 from pulsejax._lower.xla.forms import Product
 
@@ -14,10 +15,10 @@ _MOST_SERIAL_FLOPS = 2**23
 def cpu_options(step: Step, batch: int) -> dict[str, Any]:
     shapes = [
         (batch * key.shape[0], node.linear.depth, key.shape[1])
-        for key, (node, _) in step.tiles.items()
+        for key, (node, _) in walk(step.tiles)
         if isinstance(key, Temporary) and isinstance(node, Product)
     ]
-    has_scores = any(isinstance(key, Read) and len(key.spans) > 1 for key in step.tiles)
+    has_scores = any(isinstance(key, Read) and len(key.spans) > 1 for key, _ in walk(step.tiles))
     small = all(m == 1 or (m <= _MOST_SMALL_ROWS and max(k, n) <= _MOST_SMALL_SIDE) for m, k, n in shapes)
     short = bool(shapes) and sum(2 * m * k * n for m, k, n in shapes) <= _MOST_SERIAL_FLOPS
     options: dict[str, Any] = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
