@@ -80,6 +80,8 @@ def _describe(item: object) -> str:
         return (
             f"Convolution<strides={item.window_strides} dilation={item.rhs_dilation} groups={item.feature_group_count}>"
         )
+    if isinstance(item, (nodes.Gather, nodes.Select)):  # their grids say all
+        return type(item).__name__
     if not dataclasses.is_dataclass(item):
         return str(item)
     fields = [(field.name, getattr(item, field.name)) for field in dataclasses.fields(item)]
