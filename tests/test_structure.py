@@ -1,6 +1,7 @@
 """The package's layers, its rule table, and the code in its manual."""
 
 import ast
+import graphlib
 import re
 import runpy
 from pathlib import Path
@@ -36,6 +37,15 @@ def test_imports_point_one_way():
                 assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(layer), f"{path} imports {name}"
             assert layer == "_compat" or not name.startswith(("jax._src", "jaxlib")), f"{path} imports {name}"
             assert layer != "_index" or not name.startswith("jax"), f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "pulsejax").rglob("*.py")}
+    used = {
+        module: {part for name in imports(path) for part in (name, name.rpartition(".")[0]) if part in paths}
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(used).static_order())) == len(paths)  # a cycle raises
 
 
 def test_every_public_primitive_has_a_rule_or_a_reasoned_refusal():
