@@ -124,12 +124,21 @@ def _scan_frames(
 ) -> tuple[Any, ...]:
     all_real = isinstance(real, np.ndarray) and real.all()
 
-    def step(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
+    def advance(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
         results = Runner(real=frame[0]).graph(body, [*consts, *old, *frame[1]])
-        new = results[: len(old)]
-        kept = new if all_real else [where(frame[0], a, b) for a, b in zip(new, old, strict=True)]
-        return tuple(kept), results[len(old) :]
+        return tuple(results[: len(old)]), results[len(old) :]
 
+    def selecting(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
+        new, ys = advance(old, frame)
+        return tuple(where(frame[0], a, b) for a, b in zip(new, old, strict=True)), ys
+
+    def skipping(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
+        nothing = [jnp.zeros(v.shape, v.dtype) for v in body.outputs[len(old) :]]
+        return lax.cond(frame[0], lambda: advance(old, frame), lambda: (old, nothing))
+
+    # A select would copy all of a carry that the body only updates in place.
+    is_in_place = any(v.eqn and v.eqn.name == "dynamic_update_slice" for v in body.outputs[: len(carry)])
+    step = advance if all_real else skipping if is_in_place else selecting
     frames = None if all_real else real, list(xs)
     if len(real) == 1:
         carry, ys = step(carry, jax.tree.map(lambda x: x[0], frames))
