@@ -14,7 +14,7 @@ import numpy as np
 from pulsejax._errors import Line
 from pulsejax._index.coords import Shape, T, coordinates, inside, time_axes
 from pulsejax._index.expr import INF, Atom, Size, atoms, both, bounds, has_product, leaves, within
-from pulsejax._index.intervals import INT32, Interval, critical_parts, interval, magnitude, survives_saturation
+from pulsejax._index.intervals import INT32, Interval, critical_parts, interval, magnitude, unsaturated_parts
 from pulsejax._index.solve import greatest, least
 from pulsejax._trace.domain import Domain, Limit
 
@@ -73,9 +73,8 @@ class Scope:
 
         A comparison of two long positions overflows only near the horizon, and then the plan's clock stops short.
         """
-        if not survives_saturation(form):
-            return False
-        return all(self.stays_within(part, shape, INT32) >= self.horizon // 4 + 1 for part in critical_parts(form))
+        parts = (*critical_parts(form), *unsaturated_parts(form))
+        return all(self.stays_within(part, shape, INT32) > self.horizon // 4 for part in parts)
 
 
 def _ranges(shape: Shape, lengths: Interval) -> dict[Atom, Interval]:

@@ -79,12 +79,9 @@ def critical_parts(e: Size) -> Iterator[Size]:
             yield atom.args[0] if comparison is None else -comparison.sign * comparison.rest
 
 
-def survives_saturation(e: Size) -> bool:
-    """Data wider than int32 is clamped to it. That changes nothing if it is only compared and selected."""
-    sums = [e, *(arg for atom in atoms(e) if atom.kind in ("select", "product") for arg in atom.args)]
-    return not any(
-        _holds_data_beyond(atom, 2**31) and part is not of_atom(atom)
-        for part in sums
-        if isinstance(part, Expr)
-        for atom, _ in part.terms
-    )
+def unsaturated_parts(e: Size) -> Iterator[Size]:
+    """Data wider than int32 is clamped to it. That changes no comparison or selection, but these sums would."""
+    for part in (e, *(arg for atom in atoms(e) if atom.kind in ("select", "product") for arg in atom.args)):
+        for atom, _ in part.terms if isinstance(part, Expr) else ():
+            if _holds_data_beyond(atom, 2**31) and part is not of_atom(atom):
+                yield of_atom(atom)
