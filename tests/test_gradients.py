@@ -40,6 +40,10 @@ CASES = {
     "prefix and first frames": lambda w, x: rnn(jnp.concatenate([w, x]))[4:] / x[:6].std(0),
     "cumulative": lambda w, x: lax.cumlogsumexp(conv(x @ w), 0) + jnp.cumsum(x, 0),
     "own derivatives": lambda w, x: conv(straight_through(clipped_backwards(conv(x @ w), w[0]))),
+    "a solve for each frame": lambda w, x: jnp.linalg.solve(w + 4 * jnp.eye(4), conv(x).T).T,
+    "a kink on scores": lambda w, x: (
+        (jax.nn.relu(x @ (w - W) @ x.T) * (abs(jnp.subtract(*positions(x))) < 3)) @ x + x @ w
+    ),
     "pooling": lambda w, x: jax.nn.softmax(conv(x) @ w[0]) @ x + (x @ w).var(0) + x.max(0),
 }
 
@@ -86,7 +90,20 @@ def normalised_backwards(x):
 normalised_backwards.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
 
 
-@pytest.mark.parametrize("custom", [crosses_time, normalised_backwards])
+@jax.custom_gradient
+def reversed_sign(x):
+    return jnp.cumsum(x, 0), lambda g: -g
+
+
+@jax.custom_vjp
+def damped_when_long(x):
+    return x
+
+
+damped_when_long.defvjp(lambda x: (x, None), lambda _, g: (g * (0.5 if len(g) > 5000 else 1.0),))
+
+
+@pytest.mark.parametrize("custom", [crosses_time, normalised_backwards, reversed_sign, damped_when_long])
 def test_only_the_gradient_of_a_derivative_that_crosses_time_is_refused(custom):
     pulsed = pulsify(lambda w, x: custom(x @ w), 4, in_axes=(None, 0))
     np.testing.assert_allclose(pulsed(W, X), custom(X @ W), atol=1e-5)

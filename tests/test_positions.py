@@ -1,0 +1,109 @@
+"""Arithmetic on positions wraps and rounds as it does offline, or sets a limit that says why."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_pushes_equal
+from jax import lax
+from layers import attend, normal
+
+from pulsejax import PulsifyError, pulsify
+
+X = normal(13)
+LOWEST, HIGHEST = -(2**31), 2**31 - 1
+
+
+def t(x, dtype=None):
+    return jnp.arange(len(x), dtype=dtype)
+
+
+def test_large_constants_narrow_dtypes_and_signed_zeros():
+    def fn(x):
+        return (
+            jnp.where(jnp.where(t(x) % 3 == 0, LOWEST, t(x)) < 5, x, 0),
+            x + jnp.minimum(t(x), 1000) * 1e9,
+            (t(x, "f") + 1e7) * 1000,
+            (t(x) * 40).astype(jnp.int8) // 3,
+            (t(x) - 3).astype(jnp.uint32) < 5,
+            t(x) * 2_000_000_011 % 7,
+            jnp.exp(1 / -t(x, "f")),
+            jnp.signbit(jnp.pad(x, (2, 0), constant_values=-0.0)),
+            jnp.arctan2(x * (t(x) > 3), -1.0) > 0,
+            lax.div((x * 1e3).astype(jnp.int8), jnp.int8(-1)) == -128,
+        )
+
+    assert_pushes_equal(fn, X)
+
+
+def test_sixty_four_bits():
+    def fn(x):
+        wide = jnp.pad(x, (2, 0), constant_values=2**40)
+        return (
+            wide,
+            jnp.minimum(t(x), 2**40) + x,
+            (t(x) - 3).astype(jnp.uint64) < 5,
+            x[jnp.clip(x, jnp.maximum(t(x) - 2, 0), t(x))],
+        )
+
+    with jax.enable_x64(True):
+        assert_pushes_equal(fn, np.array([0, 2**32, -(2**40), 3, 2**32 + 3, 5, 4, 2**62, 1]))
+
+
+@pytest.mark.parametrize(
+    "lags",
+    [
+        np.int32([LOWEST, HIGHEST, -1, 0, 2]),
+        np.uint32([2**32 - 1, 2**31 + 5, 1]),
+        np.float32([np.inf, np.nan, -1e20, 2]),
+    ],
+)
+def test_data_in_an_index_may_fill_its_dtype(lags):
+    def fn(x, lag):
+        back = jnp.clip(lag.astype(int) if lag.dtype.kind == "f" else lag, 0, 3).astype(int)
+        return x[jnp.maximum(t(x) - back, 0)], jnp.bincount(back, length=4)
+
+    assert assert_pushes_equal(fn, X, np.resize(lags, 13)).delay == (0, None)
+
+
+def test_float_positions_run_as_written_at_any_clock():
+    model = pulsify(lambda x: t(x, "f") * 1e6 / 16000 + x, 4).bind(X)
+    assert model.max_length > 2**30
+    _, y = model.step(model.init()._replace(clock=jnp.int32(2**26)), np.zeros(4, "f"))
+    np.testing.assert_allclose(y, np.full(4, 2**28 * 62.5), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("index", "limit", "cause"),
+    [
+        (lambda x: t(x) * 3000 // 3000, 2**31 // 3000, "overflows"),
+        (lambda x: (t(x) * 0.5 * 2).astype(int), 2**24, "round"),
+    ],
+)
+def test_an_index_that_fails_on_long_inputs_sets_the_limit(index, limit, cause):
+    model = assert_pushes_equal(lambda x: x[index(x)], X)
+    assert 0.8 * limit < model.max_length <= limit + 1
+    np.testing.assert_array_equal(index(range(model.max_length)), np.arange(model.max_length))
+    with pytest.raises(PulsifyError, match=rf"(?s){cause}.*test_positions\.py"):
+        model.stream().push(np.zeros(model.max_length + 1, "f"))
+
+
+def test_a_mask_of_float_positions_ends_where_floats_skip_frames():
+    def fn(x):
+        lag = t(x, "f")[:, None] - t(x, "f")
+        return attend(x, (lag >= 0) & (lag < 3))
+
+    assert 2**23 < assert_pushes_equal(fn, normal(13, 4), tolerance=1e-4).max_length <= 2**24 + 1
+
+
+def test_timestamps_that_round_by_more_than_their_window():
+    def fn(x):
+        seconds = t(x, "f") / 100 + 1e6
+        return (abs(seconds[:, None] - seconds) < 0.025) @ x
+
+    assert_pushes_equal(fn, normal(40))
+
+
+def test_a_column_that_the_length_chooses_is_refused():
+    with pytest.raises(PulsifyError, match="length"):
+        pulsify(lambda x: jnp.zeros((2 * len(x), 4)).at[2 * t(x), len(x) % 4].set(x), 4).bind(X)
