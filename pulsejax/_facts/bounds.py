@@ -54,7 +54,7 @@ def float_bounds(value: Value, depth: int = _DEPTH) -> tuple[float, float]:
         return -INF, INF
     with np.errstate(all="ignore"):
         corners = np.array([_MONOTONIC[name](*map(float, corner)) for corner in itertools.product(*ranges)])
-        corners = corners.astype(value.dtype).astype(float)
+        corners = np.where(np.isinf(corners), corners, corners.astype(value.dtype).astype(float))
     if np.isnan(corners).any():
         return -INF, INF
     lo, hi = float(corners.min()), float(corners.max())

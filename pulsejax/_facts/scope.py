@@ -14,7 +14,15 @@ import numpy as np
 from pulsejax._errors import Line
 from pulsejax._index.coords import Shape, T, coordinates, inside, time_axes
 from pulsejax._index.expr import INF, Atom, Size, atoms, both, bounds, has_product, leaves, within
-from pulsejax._index.intervals import INT32, Interval, critical_parts, interval, magnitude, unsaturated_parts
+from pulsejax._index.intervals import (
+    INT32,
+    Interval,
+    critical_parts,
+    interval,
+    magnitude,
+    numbers_in,
+    unsaturated_parts,
+)
 from pulsejax._index.solve import greatest, least
 from pulsejax._trace.domain import Domain, Limit
 
@@ -73,7 +81,7 @@ class Scope:
 
         A comparison of two long positions overflows only near the horizon, and then the plan's clock stops short.
         """
-        parts = (*critical_parts(form), *unsaturated_parts(form))
+        parts = (*critical_parts(form), *unsaturated_parts(form), *numbers_in(form))
         return all(self.stays_within(part, shape, INT32) > self.horizon // 4 for part in parts)
 
 

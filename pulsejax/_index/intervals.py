@@ -79,6 +79,12 @@ def critical_parts(e: Size) -> Iterator[Size]:
             yield atom.args[0] if comparison is None else -comparison.sign * comparison.rest
 
 
+def numbers_in(e: Size) -> Iterator[int]:
+    """Its constants, coefficients and divisors."""
+    for part in (e, *(arg for atom in atoms(e) if atom.kind != "cell" for arg in atom.args)):
+        yield from (part.const, *(c for _, c in part.terms)) if isinstance(part, Expr) else (part,)
+
+
 def unsaturated_parts(e: Size) -> Iterator[Size]:
     """Data wider than int32 is clamped to it. That changes no comparison or selection, but these sums would."""
     for part in (e, *(arg for atom in atoms(e) if atom.kind in ("select", "product") for arg in atom.args)):
