@@ -2,8 +2,9 @@
 
 from pulsejax import testing
 from pulsejax._errors import PulsifyError, Reason
+from pulsejax._events import Hits, Picked, compress, nonzero
 from pulsejax._explain.report import Report
-from pulsejax._functions import Hits, diag_gather, nonzero
+from pulsejax._functions import diag_gather
 from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import State
 from pulsejax._rules.extension import Window, register_rule
@@ -16,6 +17,7 @@ __all__ = [
     "Flag",
     "Hits",
     "Model",
+    "Picked",
     "Pool",
     "Pulsed",
     "PulsifyError",
@@ -24,6 +26,7 @@ __all__ = [
     "State",
     "Stream",
     "Window",
+    "compress",
     "diag_gather",
     "nonzero",
     "pulsify",

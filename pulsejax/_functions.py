@@ -1,12 +1,7 @@
-"""Array functions that work offline and that pulsejax can stream."""
-
-import dataclasses
-from typing import Any, NamedTuple
+"""An array function that works offline and that pulsejax can stream."""
 
 import jax
 import jax.numpy as jnp
-
-from pulsejax import _compat
 
 
 def diag_gather(x: jax.Array, offset: int | jax.Array, out_len: int) -> jax.Array:
@@ -26,36 +21,3 @@ def diag_gather(x: jax.Array, offset: int | jax.Array, out_len: int) -> jax.Arra
     index = offset + jnp.arange(out_len)[None, :] - i
     real = jnp.broadcast_to((index >= 0) & (index < columns), (*x.shape[:-1], out_len))
     return jnp.where(real, x[..., i, jnp.clip(index, 0, columns - 1)], jnp.zeros((), x.dtype))
-
-
-class Hits(NamedTuple):
-    """The first `count` rows of `indices` are coordinates. The rest are -1."""
-
-    indices: jax.Array
-    count: jax.Array  # type: ignore[assignment]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class NonzeroOutput:
-    """What `nonzero` gives while pulsejax traces: it can be returned, and nothing else."""
-
-    mask: Any
-
-
-def nonzero(mask: jax.Array) -> Any:
-    """The coordinates of the nonzero elements of `mask`, one per row, for a function to return. Time is axis 0.
-
-    Under `jax.jit` and from `model.step`, where sizes are fixed, the result is `Hits(indices, count)`.
-
-    >>> nonzero(jnp.array([0, 3, 0, 1])).tolist()
-    [[1], [3]]
-    """
-    mask = jnp.asarray(mask).astype(bool)
-    if _compat.is_substituting():
-        return NonzeroOutput(mask)
-    return hits(mask) if isinstance(mask, jax.core.Tracer) else jnp.argwhere(mask)
-
-
-def hits(mask: jax.Array) -> Hits:
-    return Hits(jnp.argwhere(mask, size=mask.size, fill_value=-1), jnp.count_nonzero(mask))

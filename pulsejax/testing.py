@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._errors import PulsifyError, Reason
-from pulsejax._functions import Hits
+from pulsejax._events import Coordinates, Hits, Picked
 from pulsejax._runtime.model import Model
 from pulsejax._runtime.pulsed import pulsify
 
@@ -88,7 +88,7 @@ class _Check:
         """One array, or None, for each output."""
         items = self.planned.out_tree.flatten_up_to(tree)
         return [
-            np.asarray(y.indices[: y.count]) if isinstance(y, Hits) else None if y is None else np.asarray(y)
+            np.asarray(y[0][: y.count]) if isinstance(y, (Hits, Picked)) else None if y is None else np.asarray(y)
             for y in items
         ]
 
@@ -103,7 +103,7 @@ class _Check:
     def joined(self, pieces: list[list[Any]]) -> list[Any]:
         columns = zip(self.planned.outputs, zip(*pieces, strict=True), strict=True)
         return [
-            ys[-1] if out.axis is None else np.concatenate(ys, 0 if out.lists_hits else out.axis) for out, ys in columns
+            ys[-1] if out.axis is None else np.concatenate(ys, 0 if out.listing else out.axis) for out, ys in columns
         ]
 
     def pushed(self, n: int) -> list[Any]:
@@ -129,10 +129,10 @@ class _Check:
         self.model.check(state)
         pieces.append(self.leaves(ys))
         for k, out in enumerate(self.planned.outputs):
-            for index, piece in enumerate(pieces if out.lists_hits else ()):
+            for index, piece in enumerate(pieces if out.listing == Coordinates() else ()):
                 piece[k] = piece[k] + (index * out.rate - out.delay) * (np.arange(piece[k].shape[1]) == out.axis)
         return [
-            y if out.axis is None or out.lists_hits else np.take(y, out.delay + np.arange(out.length(n)), out.axis)
+            y if out.axis is None or out.listing else np.take(y, out.delay + np.arange(out.length(n)), out.axis)
             for out, y in zip(self.planned.outputs, self.joined(pieces), strict=True)
         ]
 
@@ -141,11 +141,11 @@ class _Check:
         for (path, k), y, wanted in zip(outputs, found, expected, strict=True):
             out = self.planned.outputs[k]
             what = f"{how}, at length {n * self.planned.unit}: output{jax.tree_util.keystr(path)}"
-            if y.shape != wanted.shape or (y.dtype != wanted.dtype and not out.lists_hits):
+            if y.shape != wanted.shape or (y.dtype != wanted.dtype and out.listing != Coordinates()):
                 raise AssertionError(f"{what} is {y.dtype}{list(y.shape)}, not {wanted.dtype}{list(wanted.shape)}")
             wrong = np.argwhere(np.atleast_1d(self.differ(y, wanted)))
             if len(wrong):
-                axis = 0 if out.lists_hits else out.axis
+                axis = 0 if out.listing else out.axis
                 first = tuple(wrong[0 if axis is None else wrong[:, axis].argmin()].tolist())[: y.ndim]
                 place = f"index {first}" if axis is None else f"frame {first[axis]} (index {first})"
                 raise AssertionError(f"{what} differs first at {place}: {y[first]}, but offline gives {wanted[first]}")

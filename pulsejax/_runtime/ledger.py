@@ -8,7 +8,7 @@ import numpy as np
 
 from pulsejax._errors import PulsifyError
 from pulsejax._ir.steps import Flag
-from pulsejax._runtime.planned import Output, Planned, trimmed_hits
+from pulsejax._runtime.planned import Output, Planned
 
 
 class Piece(NamedTuple):
@@ -32,7 +32,7 @@ class Ledger:
         self._pulse_types = [(port.sized(self.pulse), port.dtype) for port in self.ports] if flat else None
         warm_up = [-(-out.delay // out.rate) * self.pulse for out in planned.outputs if out.axis is not None]
         self._settled = max([planned.plan.domain.shortest, *warm_up])
-        self._latest = -1 if any(out.lists_hits for out in planned.outputs) else planned.plan.longest - self.pulse
+        self._latest = -1 if any(out.listing for out in planned.outputs) else planned.plan.longest - self.pulse
 
     def check_whole(self) -> None:
         if self.broken:
@@ -118,10 +118,10 @@ class Ledger:
 
     def emit_offline(self, weights: Sequence[Any]) -> Any:
         pairs = zip(self.planned.outputs, map(np.array, self.planned.offline(weights, self.pending)), strict=True)
-        return self.planned.out_tree.unflatten([trimmed_hits(y, 0, 0) if out.lists_hits else y for out, y in pairs])
+        return self.planned.out_tree.unflatten([out.listing.piece(y, 0, 0) if out.listing else y for out, y in pairs])
 
     def _real(self, out: Output, y: np.ndarray, since: int, total: int | None) -> np.ndarray:
         assert out.axis is not None
         first = since // self.pulse * out.rate - out.delay
         y = y[(slice(None),) * out.axis + (slice(max(-first, 0), None if total is None else total - first),)]
-        return trimmed_hits(y, out.axis, max(first, 0)) if out.lists_hits else y
+        return out.listing.piece(y, out.axis, max(first, 0)) if out.listing else y

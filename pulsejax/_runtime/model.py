@@ -13,7 +13,6 @@ import numpy as np
 from pulsejax._define.arrays import along, where
 from pulsejax._errors import PulsifyError
 from pulsejax._explain import report
-from pulsejax._functions import hits
 from pulsejax._lower.program import Program, State
 from pulsejax._runtime import archive, exported, limits, saved
 from pulsejax._runtime.compiled import Compiled
@@ -192,4 +191,4 @@ class Model:
 
     def _listed(self, results: Sequence[Any]) -> Any:
         pairs = zip(self._planned.outputs, results, strict=True)
-        return self._planned.out_tree.unflatten([hits(y) if out.lists_hits else y for out, y in pairs])
+        return self._planned.out_tree.unflatten([out.listing.padded(y) if out.listing else y for out, y in pairs])

@@ -13,7 +13,7 @@ import numpy as np
 from pulsejax import _compat
 from pulsejax._compile import make_plan
 from pulsejax._errors import PulsifyError, Reason
-from pulsejax._functions import NonzeroOutput
+from pulsejax._events import EventsOutput, Listing
 from pulsejax._index.coords import T, at_length
 from pulsejax._index.expr import INF, Size, evaluate
 from pulsejax._ir.steps import Flag
@@ -55,7 +55,7 @@ class Output(NamedTuple):
     rate: Any
     delay: Any
     size: Size
-    lists_hits: bool
+    listing: Listing | None  # for `nonzero` and `compress`
 
     def length(self, units: Any) -> Any:
         frames = evaluate(self.size, {T.atom: units})
@@ -105,23 +105,22 @@ class Planned:
 
     def _describe_outputs(self) -> tuple[list[Output], Any]:
         plan = self.plan
-        marks, tree = jax.tree.flatten(self.graph.out_tree.unflatten(plan.outputs), is_leaf=_lists_hits)
+        marks, tree = jax.tree.flatten(self.graph.out_tree.unflatten(plan.outputs), is_leaf=_is_events)
         outputs = []
         for mark, x in zip(marks, plan.outputs, strict=True):
-            if _lists_hits(mark) and (not x.axes or math.prod(x.shape[: x.axes[0]]) != 1):
+            listing = mark.listing if _is_events(mark) else None
+            if listing and (not x.axes or math.prod(x.shape[: x.axes[0]]) != 1):
                 raise PulsifyError(
-                    "pulsejax.nonzero lists hits in order of axis 0, which must be time.",
+                    f"pulsejax.{listing.name} lists its results in order of axis 0, which must be time.",
                     Reason.FUTURE,
                     [x.line],
-                    "Move time to the front of the mask. Within a frame, use jnp.nonzero(..., size=).",
+                    f"Move time to the front. Within a frame, use jnp.{listing.name}(..., size=).",
                 )
             if x.axes:
                 (axis,) = x.axes
-                outputs.append(
-                    Output(axis, plan.delays.rate(x), plan.delays.emitted[x], x.shape[axis], _lists_hits(mark))
-                )
+                outputs.append(Output(axis, plan.delays.rate(x), plan.delays.emitted[x], x.shape[axis], listing))
             else:
-                outputs.append(Output(None, None, None, 0, False))
+                outputs.append(Output(None, None, None, 0, None))
         return outputs, tree
 
     def per_output(self, read: Callable[[Output], Any]) -> Any:
@@ -209,7 +208,7 @@ class Planned:
         return all(at_length(n, length) <= limits.MOST_LENGTH for n in sizes)
 
     def offline(self, weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-        """The function itself, for an input shorter than `min_length`. Outputs that list hits come as masks."""
+        """The function itself, for an input shorter than `min_length`. Events come as the arrays that hold them."""
         length = self.signature.length(arrays)
         try:
             with _compat.substituted(SUBSTITUTES):
@@ -265,12 +264,5 @@ class Planned:
         return None if self.plan.longest == INF else int(self.plan.longest) * self.unit
 
 
-def _lists_hits(x: Any) -> bool:
-    return isinstance(x, NonzeroOutput)
-
-
-def trimmed_hits(mask: np.ndarray, axis: int, first: int) -> np.ndarray:
-    """The coordinates of a mask's hits, when its first frame is frame `first` of the stream."""
-    found = np.argwhere(mask).astype(np.int64)
-    found[:, axis] += first
-    return found
+def _is_events(x: Any) -> bool:
+    return isinstance(x, EventsOutput)

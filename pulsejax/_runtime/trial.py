@@ -66,7 +66,7 @@ def _run(compiled: Compiled, piece: Piece) -> Trial:
     results, _ = compiled.end()(compiled.passed, state, np.int32(ledger.waiting), *ledger.last_pulse())
     firsts, lasts = map(compiled.planned.out_tree.flatten_up_to, (ledger.emit(steps, 0), ledger.emit_end(results)))
     outputs = [
-        last if out.axis is None else np.concatenate([first, last], 0 if out.lists_hits else out.axis)
+        last if out.axis is None else np.concatenate([first, last], 0 if out.listing else out.axis)
         for out, first, last in zip(compiled.planned.outputs, firsts, lasts, strict=True)
     ]
     return Trial(outputs, [jax.tree.leaves(buffer) for buffer in buffers])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pulsejax._errors import PulsifyError
-from pulsejax._functions import hits
+from pulsejax._events import listed
 from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
 from pulsejax._runtime.planned import Planned
@@ -35,11 +35,8 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
                 results = eqx.error_if(results, flags & int(flag) != 0, message)
         elif planned.plan.checks:
             planned.raise_for(int(flags))
-    listed = (
-        y if not out.lists_hits else hits(y) if isinstance(y, jax.core.Tracer) else jnp.argwhere(y)
-        for out, y in zip(planned.outputs, results, strict=True)
-    )
-    return planned.out_tree.unflatten(listed)
+    pairs = zip(planned.outputs, results, strict=True)
+    return planned.out_tree.unflatten([listed(out.listing, y) if out.listing else y for out, y in pairs])
 
 
 def _scan(

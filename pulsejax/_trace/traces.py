@@ -52,7 +52,8 @@ class Tracer:
                 Reason.TRACE,
                 [raising_line(error)],
                 "It must run under jax.jit on these arguments. For choices made by the data, use jnp.where or\n"
-                "lax.cond; for a data-dependent count along time, return pulsejax.nonzero(mask).",
+                "lax.cond; for a data-dependent count along time, return pulsejax.compress(mask, x) or\n"
+                "pulsejax.nonzero(mask).",
             )
             refusal.__cause__ = error
             if isinstance(error, (jax.errors.JAXTypeError, jax.errors.JAXIndexError)):
