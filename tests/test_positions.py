@@ -67,6 +67,13 @@ def test_data_in_an_index_may_fill_its_dtype(lags):
     assert assert_pushes_equal(fn, X, np.resize(lags, 13)).delay == (0, None)
 
 
+def test_an_index_may_compare_positions_with_the_largest_integer():
+    def fn(x):
+        return x[jnp.maximum(t(x) - jnp.clip(jnp.minimum(t(x), HIGHEST) + t(x), -2, 3), 0)]
+
+    assert_pushes_equal(fn, X)
+
+
 def test_float_positions_run_as_written_at_any_clock():
     model = pulsify(lambda x: t(x, "f") * 1e6 / 16000 + x, 4).bind(X)
     assert model.max_length > 2**30

@@ -13,7 +13,7 @@ import numpy as np
 
 from pulsejax._errors import Line
 from pulsejax._index.coords import Shape, T, coordinates, inside, time_axes
-from pulsejax._index.expr import INF, Atom, Size, atoms, both, bounds, has_product, leaves, within
+from pulsejax._index.expr import INF, Atom, Size, atoms, both, bounds, cells, has_product, leaves, within
 from pulsejax._index.intervals import (
     INT32,
     Interval,
@@ -82,7 +82,12 @@ class Scope:
         A comparison of two long positions overflows only near the horizon, and then the plan's clock stops short.
         """
         parts = (*critical_parts(form), *unsaturated_parts(form), *numbers_in(form))
-        return all(self.stays_within(part, shape, INT32) > self.horizon // 4 for part in parts)
+        return all(self.stays_within(part, shape, _room(part)) > self.horizon // 4 for part in parts)
+
+
+def _room(part: Size) -> tuple[int, int]:
+    """A step also evaluates positions before the start and past the end."""
+    return INT32 if isinstance(part, int) or cells(part) else (-LARGEST_POSITION, LARGEST_POSITION)
 
 
 def _ranges(shape: Shape, lengths: Interval) -> dict[Atom, Interval]:
