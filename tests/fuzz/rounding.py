@@ -66,6 +66,8 @@ class _Run:
         results = self._bind(eqn, arrays)
         if self.masks and _is_inexact(results[0]):
             results[0] = self._masked(eqn, arrays, results[0])
+        if self.rng and name in _PRODUCTS and jnp.issubdtype(results[0].dtype, jnp.floating):
+            results[0] = self._fused(eqn, arrays, results[0])
         if self.rng and name in _EITHER_ZERO and _is_inexact(results[0]):
             results[0] = np.where((results[0] == 0) & (self.rng.random() < 0.5), -results[0], results[0])
         return [self._jittered(y) for y in results] if rounds else results
@@ -86,6 +88,15 @@ class _Run:
             error = error * np.exp(2j * np.pi * self.rng.random(x.shape))
         moved = np.asarray(_widened(x) * (1 + error)).astype(x.dtype)
         return np.where(np.isfinite(moved), moved, x)
+
+    def _fused(self, eqn, arrays, y):
+        """Finite terms that overflow both ways sum to NaN, or with a fused multiply-add to either infinity."""
+        if np.isfinite(y).all():
+            return y
+        signs = self._bind(eqn, [np.where(np.isfinite(x), np.sign(x), np.nan).astype(x.dtype) for x in arrays])[0]
+        terms = self._bind(eqn, [(x != 0).astype(x.dtype) for x in arrays])[0]
+        is_open = ~np.isfinite(y) & (abs(signs) < terms)
+        return np.where(is_open, y.dtype.type(self.rng.choice([np.nan, np.inf, -np.inf])), y)
 
     def _masked(self, eqn, arrays, y):
         name = eqn.primitive.name
