@@ -74,6 +74,15 @@ def test_an_index_may_compare_positions_with_the_largest_integer():
     assert_pushes_equal(fn, X)
 
 
+def test_a_divisor_may_be_zero_where_no_frame_exists_or_everywhere():
+    def fn(x):
+        late = jnp.pad(100 // (t(x) + 1), (0, 2))[2:]
+        return late, lax.rem(100, 13 - t(x)), t(x).astype(jnp.uint8) // jnp.uint8(0)
+
+    for found, wanted in zip(pulsify(fn, 4)(X[:13]), fn(X[:13]), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
 def test_float_positions_run_as_written_at_any_clock():
     model = pulsify(lambda x: t(x, "f") * 1e6 / 16000 + x, 4).bind(X)
     assert model.max_length > 2**30

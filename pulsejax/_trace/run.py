@@ -175,7 +175,22 @@ def is_hazardous(eqn: Eqn) -> bool:
 
 def rebind(eqn: Eqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     """Apply the equation's primitive to other operands. Parameters not named in `changes` pass through."""
+    if eqn.name in ("div", "rem") and jnp.issubdtype(eqn.outputs[0].dtype, jnp.integer) and _may_be_zero(args[1]):
+        return [_divided(eqn.name, *args)]
     return _compat.bind(eqn.primitive, args, eqn.original.params | changes)
+
+
+def _may_be_zero(x: Any) -> bool:
+    return isinstance(x, jax.Array) or not np.all(x)
+
+
+def _divided(name: str, x: Any, y: Any) -> Any:
+    """XLA's own results. Some versions crash on folding a division by zero, as at a position before the start."""
+    is_zero = jnp.equal(y, 0)
+    y = jnp.where(is_zero, 1, y)
+    return (
+        jnp.where(is_zero, ~jnp.zeros_like(x), lax.div(x, y)) if name == "div" else jnp.where(is_zero, x, lax.rem(x, y))
+    )
 
 
 def scan_parts(eqn: Eqn, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
