@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pulsejax._index.coords import Shape, T, at_length, coordinates, time_axes
-from pulsejax._index.expr import Size, bounds, clip, combine, eq, evaluate, ge, leaves, select
+from pulsejax._index.expr import Expr, Size, bounds, clip, combine, eq, evaluate, ge, leaves, minimum, select
 from pulsejax._index.fit import Fitter
 
 _MOST_PIECES = 12
@@ -131,6 +131,8 @@ def _candidates(arrays: Sequence[np.ndarray], shape: Shape, fit: Fitter) -> Iter
     yield from (Pattern(formula, palette) for formula in formulas)
     if palette is not None and len(time_axes(shape)) == 1:
         yield from _tiled(largest, codes, shape)
+    if len(time_axes(shape)) == 1 and are_filled:
+        yield from _tiled_between_edges(arrays, shape, fit)
 
 
 def _affine(arrays: Sequence[np.ndarray], xs: Shape, fit: Fitter) -> Iterator[Size]:
@@ -209,6 +211,8 @@ def _line(values: np.ndarray, x: Size) -> Iterator[Size]:
         if (values[cycle:] - values[:-cycle] == rise).all():
             if (formula := _pieces(values[:cycle], x % cycle)) is not None:
                 yield int(rise) * (x // cycle) + formula
+            # Indices that resample: one floor, whose offset is the least that reaches every element.
+            yield (int(rise) * x + int((cycle * values[:cycle] - rise * np.arange(cycle)).max())) // cycle
             return
 
 
@@ -248,6 +252,37 @@ def _tiled(array: np.ndarray, codes: np.ndarray, shape: Shape) -> Iterator[Patte
             index = [x % cycle if a == axis else x for a, x in enumerate(coordinates(shape))]
             yield table(np.moveaxis(frames[:cycle], 0, axis), index)
             return
+
+
+def _tiled_between_edges(arrays: Sequence[np.ndarray], shape: Shape, fit: Fitter) -> Iterator[Pattern]:
+    """Values that repeat along time after a head and before a tail, as the envelope of overlapping windows does."""
+    (axis,) = time_axes(shape)
+    frames = [np.ascontiguousarray(np.moveaxis(array, axis, 0)) for array in arrays]
+    rows = [x.reshape(len(x), -1).view(np.uint8) for x in frames]
+    longest = int(np.argmax([len(x) for x in rows]))
+    third = len(rows[longest]) // 3
+    middle = rows[longest][third : 2 * third]
+    if third < 2:
+        return
+    digests = middle @ np.arange(1, middle.shape[1] + 1) ** 2
+    cycles = np.arange(1, third // 2 + 1)
+    likely = _likely_cycles(digests, cycles[digests[cycles] == digests[0]])
+    cycle = next((n for n in likely if np.array_equal(middle[n:], middle[:-n])), None)
+    if cycle is None:
+        return
+    breaks = [np.flatnonzero((x[cycle:] != x[:-cycle]).any(axis=1)) for x in rows]
+    head = int(breaks[longest][breaks[longest] < third].max(initial=-1)) + 1
+    ends = [int(late[0]) + cycle if len(late := found[found >= head]) else None for found in breaks]
+    t, pieces = coordinates(shape)[axis], [frames[longest][: head + cycle]]
+    place = select(ge(t, head), head + (t - head) % cycle, t)
+    if tails := [x[end:] for x, end in zip(frames, ends, strict=True) if end is not None]:
+        start = fit.where([end is not None for end in ends])([end for end in ends if end is not None])
+        if not isinstance(start, Expr):
+            return
+        pieces.append(max(tails, key=len))
+        place = select(ge(t, start), head + cycle + minimum(t - start, len(pieces[1]) - 1), place)
+    index = [place if a == axis else x for a, x in enumerate(coordinates(shape))]
+    yield table(np.moveaxis(np.concatenate(pieces), 0, axis), index)
 
 
 def table(array: np.ndarray, index: Sequence[Size]) -> Pattern:

@@ -1,12 +1,14 @@
 """Find the expression in T behind integers that were seen at a few lengths."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from pulsejax._index.coords import T, at_length
-from pulsejax._index.expr import Expr, Size, atoms, combine, maximum, minimum, of_atom, period, slope
+from pulsejax._index.expr import Expr, Size, atoms, combine, evaluate, maximum, minimum, of_atom, period, slope
 
 
 class Fitter:
@@ -17,13 +19,14 @@ class Fitter:
         self._found: dict[tuple[int, ...], Size | None] = {self.lengths: T}
         self._terms: list[Expr] = [T]
         self._bases: list[Expr] = [T]
+        self._ratios: set[Size] = set()
 
     def where(self, present: Sequence[bool]) -> "Fitter":
         """A fitter for some of the lengths only, which shares this one's terms."""
         if all(present):
             return self
         partial = Fitter(list(itertools.compress(self.lengths, present)), self.pulse, self.hints)
-        partial._terms, partial._bases = self._terms, self._bases
+        partial._terms, partial._bases, partial._ratios = self._terms, self._bases, self._ratios
         return partial
 
     def __call__(self, values: Sequence[int]) -> Size | None:
@@ -31,7 +34,7 @@ class Fitter:
         if len(set(key)) == 1:
             return key[0]
         if self._found.get(key) is None:
-            kinds = self._from_terms, self._with_new_floor, self._shorter_or_longer, self._quadratic
+            kinds = self._from_terms, self._with_new_floor, self._shorter_or_longer, self._quadratic, self._at_a_ratio
             candidates = itertools.chain.from_iterable(kind(key) for kind in kinds)
             found = self._found[key] = next(candidates, None)
             if isinstance(found, Expr) and slope(found, T) is not None:
@@ -48,8 +51,13 @@ class Fitter:
                 cycle, start = period(floor, T), min(self.lengths)
                 jump = _first_jump(floor, start, start + cycle)
                 seen = {n % (jumps * cycle) for n in (*self.lengths, *wanted)}
-                sides = (jump + k * cycle - side for k in range(jumps) for side in (1, 0))
+                pair = [jump - 1, jump]
+                if abs((slope(floor, T) or Fraction(0)).numerator) > 1:  # most of its jumps leave the offset some slack
+                    pair = _tightest(floor, start, start + cycle)
+                sides = (n + k * cycle for k in range(jumps) for n in pair)
                 wanted += [n for n in sides if n % (jumps * cycle) not in seen]
+                if floor in self._ratios and max(self.lengths) < 3 * start:  # nearby, any curve passes for some ratio
+                    wanted += [n + -(-3 * start // cycle) * cycle for n in pair]
         return wanted
 
     def _column(self, e: Size) -> np.ndarray:
@@ -100,6 +108,26 @@ class Fitter:
                         floor = (base + offset) // divisor
                         yield from self._solve(values, [floor, base] if with_base else [floor])
 
+    def _at_a_ratio(self, values: tuple[int, ...]) -> Iterator[Size]:
+        """`(p * base + offset) // q`, the length after resampling. First the ratios that suit the pulse."""
+        bases = [T, *(base for base in self._bases[:0:-1][:6] if slope(base, T))]
+        factors = dict.fromkeys([math.gcd(*(value - values[0] for value in values)), 1])
+        suited = [(base, int(abs(slope(base, T) or Fraction(0)) * self.pulse)) for base in bases]
+        others = [(base, divisor) for divisor in (*range(2, 33), *self.hints) for base in bases]
+        for (base, divisor), factor in itertools.product(suited + others, factors):
+            column, counts = self._column(base).astype(np.int64), np.array(values) // factor
+            first, last = np.argmin(column), np.argmax(column)
+            nearest = round((counts[last] - counts[first]) * divisor / max(column[last] - column[first], 1))
+            for numerator in (nearest, nearest - 1, nearest + 1) if divisor > 1 and nearest else ():
+                common = math.gcd(numerator, divisor)
+                p, q = numerator // common, divisor // common
+                slack = q * counts - p * column
+                if offsets := range(slack.max(), slack.min() + q):
+                    usual = [offset for offset in offsets if offset % q in (0, q - 1)]
+                    floor = (p * base + (usual[0] if usual else offsets[len(offsets) // 2])) // q
+                    self._ratios.update(map(of_atom, atoms(floor)))
+                    yield from self._solve(values, [floor])
+
     def _offsets(self, values: tuple[int, ...], base: Expr, divisor: int, with_base: bool) -> list[int]:
         """The likeliest offset of those at which `(base + offset) // divisor` explains the values, if any does."""
         column = self._column(base)
@@ -111,6 +139,13 @@ class Fitter:
         fitting = np.flatnonzero((factors != 0) & (np.abs(factors[:, None] * floors - target).max(axis=1) < 1e-3))
         usual = [int(offset) for offset in fitting if offset in (0, divisor - 1)]
         return usual[:1] or [int(offset) for offset in fitting[len(fitting) // 2 :][:1]]
+
+
+def _tightest(floor: Expr, lo: int, hi: int) -> list[int]:
+    """The lengths at which the floor drops the most and the least."""
+    lengths, (dividend, divisor) = np.arange(lo, hi), floor.atom.args
+    remainders = evaluate(dividend - divisor * floor, {T.atom: lengths})
+    return [int(lengths[np.argmax(remainders)]), int(lengths[np.argmin(remainders)])]
 
 
 def _first_jump(floor: Expr, lo: int, hi: int) -> int:

@@ -67,6 +67,11 @@ def _kind(v: Var) -> tuple[str, int, int] | None:
     return (v.eqn.name, len(v.eqn.inputs), v.slot) if v.eqn else None
 
 
+def _is_same_call(a: Eqn, b: Eqn) -> bool:
+    """One call of the user's may join pieces at both ends, as padding by reflection does."""
+    return a.source.site == b.source.site and _main_operand(a) == _main_operand(b)
+
+
 def _size(piece: Var | None, axis: int) -> Size:
     return piece.shape[axis] if piece else 0
 
@@ -150,7 +155,7 @@ class _Merger:
         for v in seen:
             if v is None:
                 rows.append(([None] * len(template.inputs), None))
-            elif v.eqn and _kind(v) == _kind(model) and not (uneven and v.eqn.source.site != template.source.site):
+            elif v.eqn and _kind(v) == _kind(model) and (not uneven or _is_same_call(v.eqn, template)):
                 rows.append((v.eqn.inputs, v.eqn.params))
             elif template.name in _OPTIONAL and len(v.shape) == len(model.shape):
                 rows.append(_as_no_op(template, v))
@@ -188,7 +193,12 @@ class _Merger:
     def integer(self, values: Sequence[Any], eqn: Eqn | None) -> Size:
         fitted = self.fit.where([value is not None for value in values])(_present(values))
         if fitted is None:
-            raise _differs(eqn, "has a size that follows no simple rule")
+            raise PulsifyError(
+                "pulsejax cannot yet find how a size here follows from the input's length.",
+                Reason.NO_RULE,
+                [eqn.line if eqn else None],
+                "Compute sizes from the length by adding, multiplying and // with constants, one rounding at a time.",
+            )
         return fitted
 
     def shape(self, seen: Seen, eqn: Eqn | None) -> Shape:
@@ -264,6 +274,5 @@ def _differs(eqn: Eqn | None, how: str) -> PulsifyError:
         f"the function {how} at different input lengths" + (f", at {eqn.name}." if eqn else "."),
         Reason.TRACE,
         [eqn.line if eqn else None],
-        "A stream cannot know its length in advance. Replace Python loops over time with lax.scan, remove the\n"
-        "branch on the length, or fix its remainder with length_multiple.",
+        "A stream cannot know its length in advance. Remove the branch on the length.",
     )
