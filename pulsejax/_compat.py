@@ -92,7 +92,7 @@ def is_softmax(jaxpr: Any) -> bool:
 
 def _install(owner: Any, name: str, substitute: Callable[..., Any]) -> None:
     original = getattr(owner, name)
-    if hasattr(original, "__wrapped__") and original.__code__.co_freevars == ("fun",):
+    if hasattr(original, "__wrapped__") and hasattr(original, "__code__") and original.__code__.co_freevars == ("fun",):
         # Inside JAX's wrapper, the substitute also reaches `from jax.lax import ...`.
         owner, name = original.__closure__[0], "cell_contents"
         original = owner.cell_contents
@@ -127,6 +127,17 @@ def substituted(substitutes: Sequence[tuple[Any, str, Callable[..., Any]]]) -> I
 def numpy_of_attention() -> object:
     """The module that `jax.nn.dot_product_attention` knows as `jnp`."""
     return getattr(sys.modules[jax.nn.dot_product_attention.__module__], "jnp", jax.numpy)
+
+
+def module_of_interp() -> object:
+    """Where `jnp.interp` looks up `searchsorted`."""
+    return sys.modules.get("jax._src.numpy.lax_numpy", jax.numpy)
+
+
+def is_partitionable(eqn: Any) -> bool:
+    """Whether an equation was traced under `jax_threefry_partitionable`."""
+    with _internals():
+        return bool(eqn.ctx.threefry_partitionable)
 
 
 def is_substituting() -> bool:

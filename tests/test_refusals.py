@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fuzz import structure
 from jax import lax
 from layers import normal
 
 from pulsejax import PulsifyError, Reason, diag_gather, nonzero, pulsify
 
-X = normal(24, 4)
+X, KEY = normal(24, 4), jax.random.key(0)
 
 
 def near(x):
@@ -23,6 +24,10 @@ def near(x):
 def printing(x):
     jax.debug.print("{}", x)
     return x
+
+
+def filling(x):
+    return lax.fori_loop(0, len(x), lambda t, y: y.at[t].add(y[t - 1]), x)
 
 
 # name: (function, reason, text of the line that must be named)
@@ -44,7 +49,16 @@ CASES = {
     "square output": (lambda x: x @ x.T, Reason.MEMORY, "x @ x.T"),
     "stride": (lambda x: jnp.tanh(x[::3]), Reason.PULSE, "::3"),
     "reshape": (lambda x: x.reshape(-1, 12), Reason.PULSE, "reshape"),
-    "noise": (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), Reason.NO_RULE, "random.normal"),
+    "noise by rows": (lambda x: x + jax.random.normal(KEY, x.T.shape).T, Reason.FUTURE, "random.normal"),
+    "other generator": (lambda x: x + jax.random.normal(jax.random.key(0, impl="rbg"), x.shape), Reason.NO_RULE, "rbg"),
+    "keys from data": (lambda x: jax.vmap(jax.random.key)(x[:, 0].astype(int)), Reason.NO_RULE, "random.key"),
+    "stream of keys": (lambda x: jax.random.split(KEY, len(x)), Reason.NO_RULE, "random.split"),
+    "ctc": (lambda x: x[jnp.nonzero(x[:, 0] > 0, size=len(x))[0]], Reason.FUTURE, "jnp.nonzero"),
+    "irregular grid": (lambda x: jnp.interp(x[:, 0], jnp.arange(len(x)), x[:, 1]), Reason.NO_RULE, "jnp.interp"),
+    "ratio of lengths": (lambda x: jax.image.resize(x[1:], (len(x) * 2, 4), "linear"), Reason.FUTURE, "resize"),
+    "size by a root": (lambda x: jnp.pad(x, ((0, int(len(x) ** 0.9)), (0, 0))), Reason.NO_RULE, "** 0.9"),
+    "filling an array": (filling, Reason.NO_RULE, "fori_loop"),
+    "branch on the length": (lambda x: jnp.sin(x) if len(x) % 7 < 3 else jnp.cos(x), Reason.TRACE, "% 7"),
     "callback": (lambda x: jax.pure_callback(np.sin, x, x), Reason.NO_RULE, "pure_callback"),
     "printing": (printing, Reason.EFFECT, "debug.print"),
     "branch on data": (lambda x: x if x[0, 0] > 0 else -x, Reason.TRACE, "x[0, 0] > 0"),
@@ -87,11 +101,20 @@ FOLLOWED = {
     "root of the length": ("jnp.arange(1, T + 1)", lambda x: x / counts(x) ** 0.5),
     "roll": ("pad with zeros", lambda x: jnp.pad(x, ((1, 0), (0, 0)))[:-1]),
     "unbounded index": ("clip an index", lambda x: x[jnp.clip(x[:, 0].astype(int), 0, 3)]),
-    "channels before time": ("off the time axis", lambda x: x.ravel()),
+    "channels before time": ("put time first", lambda x: x.ravel()),
     "first half": ("limit how far back", lambda x: x[:-3]),
     "twice over": ("concatenations off the time axis", lambda x: jnp.concatenate([x, x], 1)),
     "square output": ("pulsejax.diag_gather", lambda x: diag_gather(x @ x.T, -2, 3)),
-    "noise": ("split a key inside a lax.scan", scanned_noise),
+    "noise by rows": ("time as the first axis", lambda x: x + jax.random.normal(KEY, x.shape)),
+    "other generator": ("split a key inside a lax.scan", scanned_noise),
+    "keys from data": ("split a key inside a lax.scan", scanned_noise),
+    "stream of keys": ("key_data", lambda x: jax.random.key_data(jax.random.split(KEY, len(x)))),
+    "ctc": ("pulsejax.nonzero(mask)", lambda x: nonzero(x[:, 0] > 0)),
+    "irregular grid": ("minus a clipped delay", lambda x: structure.delay_line(x, back=3, ahead=0)),
+    "ratio of lengths": ("Use a constant", lambda x: jax.image.resize(x, (len(x) * 2, 4), "linear")),
+    "size by a root": ("// with constants", lambda x: jnp.pad(x, ((0, -len(x) % 3), (0, 0)))),
+    "filling an array": ("return frames as its ys", lambda x: lax.scan(lambda h, v: (h + v,) * 2, x[0], x)[1]),
+    "branch on the length": ("Remove the branch", jnp.sin),
     "callback": ("Write it in JAX", jnp.sin),
     "printing": ("Return the value", lambda x: x),
     "branch on data": ("jnp.where", lambda x: jnp.where(x[0, 0] > 0, x, -x)),
@@ -118,6 +141,17 @@ def test_refused_at_bind_with_advice_that_works(name):
         words, mended = FOLLOWED[name]
         assert words in " ".join(error.advice.split())
         assert pulsify(mended, 4).bind(X).out_axes == 0
+        assert ("attention" in error.advice) == (mended is masked_first)
+        assert ("Python loop" in str(error)) == (name == "python loop")
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: jax.image.resize(x, (len(x) // 2, 4), "linear"), lambda x: jnp.sin(x) if len(x) % 2 else x + 1]
+)
+def test_the_least_multiple_that_helps_is_advised(fn):
+    with pytest.raises(PulsifyError, match="Pass length_multiple=2,"):
+        pulsify(fn, 4).bind(X)
+    assert pulsify(fn, 4, length_multiple=2).bind(X).out_axes == 0
 
 
 def test_a_bad_pulse_names_the_sizes_that_work():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define import buffers, gathers, recurrences, reductions
+from pulsejax._define import buffers, gathers, noise, recurrences, reductions
 from pulsejax._define.arrays import Array, spread, where
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import time_axes
@@ -47,6 +47,10 @@ def compute(
             return reductions.over_keys(node, inputs)
         case nodes.Convolution():
             return lax.conv_general_dilated(*inputs, **vars(node))
+        case nodes.FrameConvolutions(inner, axes):
+            return jax.vmap(functools.partial(lax.conv_general_dilated, **vars(inner)), axes[:2], axes[2])(*inputs)
+        case nodes.Threefry():
+            return noise.threefry(node, shape, *inputs)
         case nodes.Phases():
             return _phases(node, shape, inputs[0])
         case nodes.Gather():
@@ -82,6 +86,8 @@ _SPELLINGS: dict[str, Callable[..., Array]] = {
     "iota": lambda shape, dtype, dimension: lax.broadcasted_iota(dtype, shape, dimension),
     "not": lambda shape, dtype, x: lax.bitwise_not(x),
     "or": lambda shape, dtype, a, b: lax.bitwise_or(a, b),
+    "random_unwrap": lambda shape, dtype, keys: jax.random.key_data(keys),
+    "random_wrap": lambda shape, dtype, words: jax.random.wrap_key_data(words, impl="threefry2x32"),
     "reshape": lambda shape, dtype, x: lax.reshape(x, shape),
     "select_n": lambda shape, dtype, *xs: lax.select_n(*(spread(x, shape) for x in xs)),
     "slice": lambda shape, dtype, x, axis, start, stop, stride: lax.slice_in_dim(x, start, stop, stride, axis),

@@ -38,6 +38,8 @@ def _of_node(node: nodes.Node, operands: Sequence[Sizes], result: Sizes, frames:
             return 0 if combine is nodes.Combine.SET else sum(map(math.prod, operands[1:]))
         case nodes.Convolution():
             return _count("conv_general_dilated", vars(node), operands, result)
+        case nodes.FrameConvolutions(inner, (_, axis, _)):
+            return _of_node(inner, [operands[0], operands[1][:axis] + operands[1][axis + 1 :]], result, frames)
         case nodes.Contract(contracted, batch):
             return _count("dot_general", {"dimension_numbers": (contracted, batch)}, operands, result)
         case nodes.Fold():

@@ -13,8 +13,8 @@ import numpy as np
 from pulsejax._facts.integers import ARITHMETIC, COMPARISONS, own_cell
 from pulsejax._facts.scope import Scope
 from pulsejax._index import expr
-from pulsejax._index.coords import Shape
-from pulsejax._index.expr import INF, Expr, Size, combine, ge, lt, select, within
+from pulsejax._index.coords import Shape, T
+from pulsejax._index.expr import INF, Expr, Size, combine, ge, lt, mentions, select, substitute, within
 from pulsejax._index.intervals import INT32
 from pulsejax._index.polynomial import exact_ratio
 from pulsejax._index.solve import possible
@@ -85,13 +85,22 @@ def infer(name: str, ramps: Sequence[Ramp], result: Value, scope: Scope) -> Ramp
             size_a, size_b = (scope.magnitudes(x.form, shape) / x.scale for x in ramps)
             error = _times(size_a + a.error, b.error) + _times(size_b, a.error)
             return _rounded(a.form * b.form, a.scale * b.scale, error, shape, dtype, scope)
-        if (ratio := exact_ratio(a.form * b.scale, b.form)) is None:
+        if (ratio := _ratio(a.form * b.scale, b.form, scope)) is None:
             return None
         form, scale = ratio[0], ratio[1] * a.scale
         lo, hi = scope.intervals(b.form, shape)
         smallest = np.maximum(np.maximum(lo, -hi) / b.scale - b.error, 0)
         error = (a.error + _times(scope.magnitudes(form, shape) / scale, b.error)) / smallest
     return _rounded(form, scale, error, shape, dtype, scope, _roundings_to_divide_by(b.form))
+
+
+def _ratio(e: Size, divisor: Size, scope: Scope) -> tuple[Size, int] | None:
+    """`T / (T // 3)` is exact too, where T is a multiple of 3."""
+    domain, blocks = scope.domain, expr.unbounded("blocks", 0)
+    if (ratio := exact_ratio(e, divisor)) is not None or len(domain.remainders) > 1:
+        return ratio
+    ratio = exact_ratio(*(substitute(x, {T: domain.modulus * blocks + domain.remainders[0]}) for x in (e, divisor)))
+    return None if ratio is None or mentions(ratio[0], blocks) else ratio
 
 
 def _roundings_to_divide_by(divisor: Size) -> int:
@@ -111,7 +120,7 @@ def _exactly(name: str, ramps: Sequence[Ramp]) -> Ramp:
     return Ramp(form, scale, np.sum(errors, 0) if name in ("add", "sub") else np.max(errors, 0))
 
 
-def _margin(ramp: Ramp, scope: Scope) -> tuple[int, float]:
+def margin_of(ramp: Ramp, scope: Scope) -> tuple[int, float]:
     """A number of steps of `1 / scale` that rounding stays under, 0 if there is none, and the length up to which."""
     useful = min(scope.horizon, _USEFUL_LENGTH)
     if (length := exact_length(ramp, scope)) >= useful:
@@ -124,7 +133,7 @@ def _margin(ramp: Ramp, scope: Scope) -> tuple[int, float]:
 
 def _whole(name: str, ramp: Ramp, result: Value, scope: Scope) -> tuple[Size, float]:
     """The ramp rounded down, up or towards zero, and the length up to which that is so."""
-    margin, length = _margin(ramp, scope)
+    margin, length = margin_of(ramp, scope)
 
     def rounded(halves: Size) -> Size:
         if name == "ceil":
@@ -150,9 +159,10 @@ def as_integer(ramp: Ramp, result: Value, scope: Scope) -> Size | None:
 def compared(name: str, ramps: Sequence[Ramp], result: Value, scope: Scope) -> Size | None:
     """Where the two sides are too close to call, the result is a cell of its own."""
     gap = _exactly("sub", ramps)
-    margin, length = _margin(gap, scope)
+    margin, length = margin_of(gap, scope)
     is_mask = len(result.axes) > 1
-    if (margin and not is_mask) or not scope.relies_on(length, result.line, ROUNDS, is_needed=is_mask):
+    is_wanted = is_mask or (len(result.axes) == 1 and mentions(gap.form, T))  # a stream cannot just compute those
+    if (margin and not is_wanted) or not scope.relies_on(length, result.line, ROUNDS, is_needed=is_mask):
         return None
     form = COMPARISONS[name](gap.form, 0)
     return select(within(gap.form, 1 - margin, margin), own_cell(result), form) if margin else form
@@ -163,6 +173,6 @@ def clamped_region(ramps: Sequence[Ramp], result: Value, scope: Scope) -> list[C
     others = [x for x in ramps if x.form != 0]
     if len(result.axes) < 2 or len(others) != 1 or not isinstance(others[0].form, Expr):
         return []
-    margin, length = _margin(others[0], scope)
+    margin, length = margin_of(others[0], scope)
     is_known = scope.relies_on(length, result.line, ROUNDS)
     return [Case(ge(-others[0].form, margin), 0.0)] if is_known else []

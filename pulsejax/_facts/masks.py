@@ -79,6 +79,8 @@ def infer(name: str, operands: Sequence[Facts], evaluate: Callable[..., float], 
     found = []
     for combination in itertools.islice(itertools.product(*lists), 64):
         when = both(*(case.when for case in combination))
+        if name in ("eq", "ne"):  # a score plus -inf is -inf, as its mask means
+            combination = tuple(case._replace(exact=case.exact or case.number == -INF) for case in combination)
         vague = [case for case in combination if not case.exact and case.number != 0]
         if when == 0 or (vague and name not in _KEEP_EXCLUSION):
             continue

@@ -101,6 +101,21 @@ class Phases(Node):
 
 
 @dataclasses.dataclass(frozen=True)
+class FrameConvolutions(Node):
+    """`inner` with a kernel for each frame. They are on `axes` of the two operands, if any, and of the result."""
+
+    inner: Convolution
+    axes: tuple[int | None, int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Threefry(Node):
+    """Two random words for each element of a draw with time on `axis`. Inputs: the keys' words, and the positions."""
+
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Fold(Node):
     monoid: Monoid
     axes: Axes

@@ -219,6 +219,13 @@ def is_summary(op: Op) -> bool:
     return isinstance(op, Final) and not op.so_far
 
 
+def is_per_frame(value: Value) -> bool:
+    """Whether each frame is the same function of that frame of its operands, as when time is a convolution's batch."""
+    if isinstance(op := value.op, Sliding):
+        return all(taps.count == taps.stride == 1 for taps in op.taps.values() if taps.axis in value.axes)
+    return isinstance(op, Map)
+
+
 def primitive_of(value: Value) -> Primitive | None:
     """The primitive that makes each frame of `value` from the same frame of its operands, if one does."""
     op = value.op

@@ -13,7 +13,7 @@ from pulsejax._index.coords import time_axes
 from pulsejax._index.describe import Pattern
 from pulsejax._ir.monoids import REDUCTIONS
 from pulsejax._ir.nodes import Call, Node, traced
-from pulsejax._ir.ops import Argument, Map, Mix
+from pulsejax._ir.ops import Argument, Map, Mix, is_per_frame
 from pulsejax._ir.steps import frames_per_pulse
 from pulsejax._ir.values import Value, all_of, ancestors
 from pulsejax._plan import tangle
@@ -150,7 +150,7 @@ class Builder(Maker):
         if totals:
             return results
         made = ancestors(results, through=lambda value: value not in twins)
-        if any(not isinstance(x.op, Map) for x in made if x not in twins and x.timed):
+        if not all(is_per_frame(x) for x in made if x not in twins and x.timed):
             return None
         return [tangle.refold(self, x, batch) for x in results]
 

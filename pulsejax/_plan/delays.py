@@ -8,9 +8,9 @@ from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import Shape, T, at, inside, unending
 from pulsejax._index.expr import INF, Size, both, eq, eventually, ge, lt, mentions, period, select, unbounded
 from pulsejax._index.solve import greatest, possible
-from pulsejax._ir.ops import Argument, Choose, Elapsed, Final, Index, Map, is_skew
+from pulsejax._ir.ops import Argument, Choose, Elapsed, Final, Index, Map, Reduce, Scatter, View, is_skew
 from pulsejax._ir.steps import UNBOUNDED, Span, Tick, frames_per_pulse
-from pulsejax._ir.values import Value, frame_size
+from pulsejax._ir.values import Op, Value, frame_size
 from pulsejax._trace.domain import Domain
 
 AT_END = INF
@@ -206,8 +206,10 @@ def _refusal(delays: Delays, obstacle: Obstacle, frames: float) -> PulsifyError:
             f"{cause.name} is known only at the end of the stream, but an earlier frame uses it.",
             Reason.FUTURE,
             [cause.line, reader.line],
-            "Use a running statistic (jnp.cumsum, lax.cummax) or one of the first frames, pass a precomputed one\n"
-            "with in_axes=None, or pad with zeros instead of wrapping around.",
+            "Use a running statistic (jnp.cumsum, lax.cummax) or one of the first frames, or pass a precomputed one\n"
+            "with in_axes=None."
+            if cause.late
+            else "Use the first frames or a constant instead of the last: pad with zeros instead of wrapping around.",
         )
     if frames < 2**30 and not obstacle.on_length:  # data that may fill an int32 reaches further
         return too_far(reader, frames, "ahead")
@@ -227,12 +229,33 @@ def _refusal(delays: Delays, obstacle: Obstacle, frames: float) -> PulsifyError:
             f"{name} uses the input's length, which a stream learns only at its end.",
             Reason.FUTURE,
             [reader.line, cause.line],
-            "Use a constant, or a running count such as jnp.arange(1, T + 1).",
+            "Use a constant, or a running count such as jnp.arange(1, T + 1). To resample, index by integers\n"
+            "at a fixed ratio: x[jnp.arange(n) * p // q].",
         )
-    return PulsifyError(
-        f"{name} reads frames that are arbitrarily far ahead.",
-        Reason.FUTURE,
-        [*lines, reader.line],
-        "Limit the look-ahead: mask attention before its softmax (with a fill of -1e4 or lower), clip an index\n"
-        "that comes from data, and keep reversals and concatenations off the time axis.",
+    problem, advice = _why_far_ahead([x.op for x in path if x is reader or x not in delays.delay])
+    return PulsifyError(f"{name} {problem}", Reason.FUTURE, [*lines, reader.line], advice)
+
+
+def _why_far_ahead(path: Sequence[Op]) -> tuple[str, str]:
+    if any(isinstance(op, Scatter) and op.data for op in path):
+        return (
+            "moves frames to places that the data decides, however far from where they were.",
+            "To keep only some frames, as a CTC decoder does, return them all with their mask, or return\n"
+            "pulsejax.nonzero(mask). Otherwise clip each frame's distance from its own position.",
+        )
+    if any(isinstance(op, View) and op.data for op in path):
+        return (
+            "reads frames at an index from the data, and nothing shows how far ahead that can be.",
+            "To bound it, clip an index that comes from data, or its distance from the frame's own position t:\n"
+            "x[jnp.maximum(t - jnp.clip(delay, 0, most), 0)].",
+        )
+    if any(isinstance(op, Reduce) for op in path):
+        return (
+            "reads keys that are arbitrarily far ahead.",
+            "Limit the look-ahead: mask attention before its softmax (with a fill of -1e4 or lower).",
+        )
+    return (
+        "reads frames that are arbitrarily far ahead.",
+        "Keep reversals and concatenations off the time axis, put time first among axes that are merged, and\n"
+        "combine only streams of one rate.",
     )

@@ -37,6 +37,11 @@ class Maker:
         self.pinned: dict[int, np.ndarray] = {}  # the arguments whose values the plan has looked at
         self.tangled: set[Value] = set()  # values moved from a reshape that mixes time into other axes
         self.checks: dict[Value, Check] = {}  # what the run must watch, if the value is used
+        self.branches: dict[Value, list[tuple[Value, int]]] = {}  # the choices of `cond` under which a value is used
+        self.joined: dict[
+            Size, Shape
+        ] = {}  # the sizes of axes on which streams follow each other, and of those streams
+        self.twins: dict[Value, Value] = {}  # values on such axes, with the streams interleaved
         self.opened: dict[Value, Value] = {}  # calls that are kept whole, and the same arithmetic written out
         self._weights = weights
         self._known: dict[Hashable, Any] = {}

@@ -7,10 +7,14 @@ from pulsejax._errors import PulsifyError, Reason
 from pulsejax._ir.steps import frames_per_pulse
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._plan.delays import may_be_kept
+from pulsejax._trace.run import is_key
 
 
 def check_outputs(outputs: Sequence[Value]) -> None:
     for x in outputs:
+        if x.axes and not x.data and is_key(x.dtype):
+            advice = "Return jax.random.key_data(keys)."
+            raise PulsifyError("pulsejax cannot yet return a stream of keys.", Reason.NO_RULE, [x.line], advice)
         if len(x.axes) > 1:
             raise PulsifyError(
                 f"an output has {len(x.axes)} axes that grow with the input.",

@@ -45,7 +45,10 @@ def check_rows(b: Maker, outputs: Sequence[Value]) -> list[Check]:
             )
         # A softmax needs room between its maximum and the fill. A plain maximum need only exceed it.
         b.eqn, level = value.eqn, b.scalar(fill / 2 if value in shifts else fill, value.dtype)
-        checks.append(Check(b.pointwise("le", value, level, dtype=bool), Flag.EMPTY_ROW))
+        is_empty = b.pointwise("le", value, level, dtype=bool)
+        for which, k in b.branches.get(value, ()):
+            is_empty = b.pointwise("and", is_empty, b.pointwise("eq", which, b.scalar(k, which.dtype), dtype=bool))
+        checks.append(Check(is_empty, Flag.EMPTY_ROW))
     return checks
 
 

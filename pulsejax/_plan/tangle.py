@@ -70,8 +70,8 @@ def _locate(b: Maker, value: Value, index: Shape, when: Size, given: Size) -> It
 
 def _cannot(b: Maker, value: Value) -> PulsifyError:
     return PulsifyError(
-        "this reshape spreads each frame over the whole result, and what follows does not gather them again.",
-        Reason.FUTURE,
+        "this reshape spreads frames over the whole result, and pulsejax cannot yet follow them through what is next.",
+        Reason.NO_RULE,
         [value.line, b.eqn.line if b.eqn else None],
         "Transpose so that time comes first among the axes that are merged or split.",
     )

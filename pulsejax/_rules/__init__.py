@@ -8,13 +8,28 @@ from pulsejax._rules import (
     extension,
     indexing,
     movement,
+    noise,
     pointwise,
     recurrent,
     refused,
+    search,
     window,
 )
 
-_FAMILIES = (axes, contract, control, indexing, movement, pointwise, recurrent, refused, window, extension)
+_FAMILIES = (
+    axes,
+    contract,
+    control,
+    indexing,
+    movement,
+    noise,
+    pointwise,
+    recurrent,
+    refused,
+    search,
+    window,
+    extension,
+)
 
 
 def rules() -> Rules:

@@ -158,7 +158,13 @@ def off_time(b: Builder, eqn: Eqn, operands: Sequence[Value], axes: Sequence[int
 @rule("sort top_k approx_top_k", "Streams within a frame. Along time it needs the whole future.")
 def _order(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     axis = next(eqn.params[key] for key in ("dimension", "axis", "reduction_dimension") if key in eqn.params)
-    return off_time(b, eqn, operands, [axis], "Cut the signal into frames, and sort within each.")
+    return off_time(
+        b,
+        eqn,
+        operands,
+        [axis],
+        "Cut the signal into frames, and sort within each. To keep only some frames, return pulsejax.nonzero(mask).",
+    )
 
 
 @rule("fft", "Streams within a frame. Along time it needs the whole future.")

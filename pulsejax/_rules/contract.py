@@ -14,6 +14,7 @@ from pulsejax._ir.nodes import Contract, Fold, traced
 from pulsejax._ir.ops import KEY, Map
 from pulsejax._ir.steps import UNBOUNDED
 from pulsejax._ir.values import Case, Facts, Need, Value
+from pulsejax._plan import joined
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._rules import moments, summary
 from pulsejax._rules.axes import broadcast, off_time, reshape, transpose
@@ -66,6 +67,8 @@ def reduce(b: Builder, monoid: Monoid, x: Value, axes: Sequence[int]) -> Value:
             or (moments.total(b, x) if monoid is Monoid.SUM and x.late else None)
             or summary.accumulate(b, node, [x], shape, x.dtype)
         )
+        if monoid is Monoid.SUM and isinstance(each := x.facts.integer, int) and not y.axes:
+            y.facts = integers.settled(each * x.shape[now[0]], y, b.scope)  # a length, taken from a mask of ones
     return reduce(b, monoid, y, [a - sum(done < a for done in now) for a in axes if a not in now])
 
 
@@ -121,7 +124,8 @@ def _over_keys(
                 live = either(live, eq(KEY, own))
     is_float_maximum = monoid is Monoid.MAX and not is_integral(dtype)
     fills = [case.number for case in dropped if is_float_maximum and case.number > -INF]
-    return b.add(ops.reduction(monoid, node, needs, size, live, max(fills, default=None)), shape, dtype)
+    op = ops.reduction(monoid, node, needs, size, live, max(fills, default=None))
+    return joined.with_keys_in_turn(b, b.add(op, shape, dtype))
 
 
 @rule("argmax argmin", "Streams within a frame. Over all of time it is a summary.", knows="axes index_dtype")

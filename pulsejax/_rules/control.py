@@ -78,7 +78,13 @@ def _cond(b: Builder, eqn: Eqn, which: Value, *operands: Value) -> list[Value]:
         if is_hazardous(eqn):
             taken = b.pointwise("eq", which, b.scalar(k, which.dtype), dtype=bool)
             b.taken = taken if outer is None else b.pointwise("and", outer, taken)
-        rows.append(b.translate(graph, [entering(k, x) for x in operands]))
+        first, entered = len(b.values), [entering(k, x) for x in operands]
+        own = set(b.values[first:])
+        rows.append(b.translate(graph, entered))
+        for x in b.values[first:] if not which.late else ():
+            if not own.isdisjoint(x.operands):  # other values may be shared with code outside the branch
+                own.add(x)
+                b.branches.setdefault(x, []).append((which, k))
     b.taken = outer
     return [pointwise.select(b, which, cases) for cases in zip(*rows, strict=True)]
 

@@ -8,7 +8,7 @@ from jax import lax
 from pulsejax._errors import Reason
 from pulsejax._facts import integers
 from pulsejax._index.coords import Shape, T, at, coordinates, time_axes
-from pulsejax._index.expr import Size, both, cells, clip, leaves, mentions, within
+from pulsejax._index.expr import INF, Size, both, cells, clip, ge, leaves, mentions, within
 from pulsejax._index.solve import simplify
 from pulsejax._ir import ops
 from pulsejax._ir.nodes import Bins, Combine, made, traced
@@ -47,6 +47,9 @@ class _Access:
         room = {axis: x.shape[axis] - sizes[axis] for axis in starts}
         self.in_range = simplify(both(*(within(start, 0, room[axis] + 1) for axis, start in starts.items())), given)
         self.exact = [starts.get(axis, batched.get(axis, 0)) + offset for axis, offset in enumerate(offsets)]
+        if not x.axes and b.domain.longest < INF and all(leaves(start) <= {T.atom} for start in starts.values()):
+            given = both(given, ge(int(b.domain.longest), T))  # a cut of a table is in range until the table runs out
+            starts = {axis: simplify(start, given) for axis, start in starts.items()}
         self.clipped = [
             simplify(clip(starts[axis], 0, room[axis]), given) + offsets[axis] if axis in starts else e
             for axis, e in enumerate(self.exact)

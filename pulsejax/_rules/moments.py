@@ -126,6 +126,8 @@ class _Expander:
             raise _Inseparable
         if isinstance(x.op, Choose) or is_made_by(x, "select_n"):
             return self.selected(x)
+        if is_made_by(x, "real", "imag"):
+            return self.terms(self.components(x.operands[0])[0 if is_made_by(x, "real") else 1])
         operands, parts = x.operands, [self.terms(operand) for operand in x.operands]
         factors = [terms[0].factor for terms in parts if len(terms) == 1 and terms[0].is_factor and terms[0].factor]
         if len(factors) == len(parts):
@@ -141,6 +143,26 @@ class _Expander:
         if len(terms) > _MOST_TERMS or any(len(term.centred) > _HIGHEST_POWER for term in terms):
             raise _Inseparable
         return terms
+
+    def components(self, z: Value) -> Pair:
+        """The real and imaginary parts of a complex value, in real arithmetic."""
+        b, primitive = self.b, primitive_of(z)
+        if not (z.late and z.axes):
+            real = jnp.finfo(z.dtype).dtype
+            return b.pointwise("real", z, dtype=real), b.pointwise("imag", z, dtype=real)
+        if not isinstance(z.op, Map) or any(x.dtype != z.dtype for x in z.operands) or primitive is None:
+            raise _Inseparable
+        pairs = [self.components(x) for x in z.operands]
+        (p, q), (r, s) = pairs[0], pairs[-1]
+        if primitive.name in ("add", "sub", "neg") or (z.op.moves and len(pairs) == 1):
+            reals, imaginaries = zip(*pairs, strict=True)
+            return self.again(z, z.shape, *reals), self.again(z, z.shape, *imaginaries)
+        if primitive.name == "conj":
+            return p, b.pointwise("neg", q)
+        if primitive.name != "mul":
+            raise _Inseparable
+        pr, qs, ps, qr = (b.pointwise("mul", *pair) for pair in ((p, r), (q, s), (p, s), (q, r)))
+        return b.pointwise("sub", pr, qs), b.pointwise("add", ps, qr)
 
     def again(self, x: Value, shape: Shape, *operands: Value, dtype: Any = None) -> Value:
         """The operation that makes `x`, on other operands: streams, or summaries with 1 for the time axis."""

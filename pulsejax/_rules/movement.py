@@ -9,6 +9,7 @@ from pulsejax._index.expr import Expr, Size, both, eq, within
 from pulsejax._ir.nodes import made
 from pulsejax._ir.ops import Map
 from pulsejax._ir.values import Need, Value
+from pulsejax._plan import joined
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._plan.maker import Maker, is_positive_zero
 from pulsejax._rules.axes import rearranged, reshape
@@ -31,7 +32,7 @@ def slice_axis(b: Maker, x: Value, axis: int, start: Size, size: Size, stride: i
     if (shape, where) == (x.shape, x.coords):
         return x
     if not (isinstance(start, int) and isinstance(size, int) and _fixed(x.shape[axis])):
-        return b.view(x, shape, where)
+        return joined.read(b, x, shape, where)
     stop = start + max((size - 1) * stride + 1, 0)
     return rearranged(b, made("slice", axis=axis, start=start, stop=stop, stride=stride), x, shape, where)
 
@@ -104,6 +105,7 @@ def concatenate(b: Builder, pieces: Sequence[Value], axis: int, size: Size) -> V
         return pieces[0]
     if _fixed(*starts):
         return b.add(Map(tuple(needs), made("concatenate", dimension=axis), copies=True), shape, pieces[0].dtype)
+    joined.join(b, [x.shape[axis] for x in pieces], size)
     real = [need for need in needs if not is_positive_zero(need.value)]
     if len(real) == 1 and axis in real[0].value.axes:
         return b.view(real[0].value, shape, real[0].where, zeroed=True)
@@ -112,7 +114,7 @@ def concatenate(b: Builder, pieces: Sequence[Value], axis: int, size: Size) -> V
 
 @rule(
     "concatenate",
-    "Streams. Along time, what follows a stream must be a constant or come from its end.",
+    "Streams. Along time, a second stream must be cut apart again, with only per-frame work and attention between.",
     moves=True,
     knows="dimension",
 )

@@ -8,8 +8,8 @@ import numpy as np
 
 from pulsejax._define.compute import compute
 from pulsejax._facts import infer, integers
-from pulsejax._index.coords import Shape
-from pulsejax._index.expr import cells, eq
+from pulsejax._index.coords import Shape, T
+from pulsejax._index.expr import both, cells, eq, mentions, of_atom, substitute
 from pulsejax._index.solve import as_floor
 from pulsejax._ir.nodes import Node, Primitive, made, traced
 from pulsejax._ir.ops import Index, Map
@@ -64,7 +64,18 @@ def elementwise(b: Builder, node: Primitive, operands: Sequence[Value], shape: S
     meets_positions = any(x.axes and not x.data for x in operands)
     facts = [written_out(x.facts) if meets_positions and not x.timed else x.facts for x in operands]
     op = Map(tuple(aligned(x, shape) for x in operands), node)
-    return b.add(op, shape, dtype, lambda result: infer.pointwise(node.name, result, facts, evaluate, b.scope))
+    y = b.add(op, shape, dtype, lambda result: infer.pointwise(node.name, result, facts, evaluate, b.scope))
+    return _only_near_the_end(b, y) if node.name in integers.COMPARISONS and len(y.axes) == 1 and not y.data else y
+
+
+def _only_near_the_end(b: Builder, compared: Value) -> Value:
+    """Floats that are compared with the length are computed only where it is too close to call, so only those wait."""
+    form, own = integers.exact(compared, b.scope), integers.own_cell(compared)
+    if not mentions(form, T) or list(map(of_atom, cells(form))) != [own]:
+        return compared
+    surely, perhaps = (substitute(form, {own: truth}) for truth in (0, 1))
+    doubtful = both(perhaps, 1 - surely)
+    return b.choose(compared.shape, [(doubtful, compared), (1 - doubtful, b.index(surely, compared.shape, bool))])
 
 
 @rule("select_n select_if_vmap", "Streams. Each case is needed only where it is chosen.", symbolic=True, knows="")

@@ -52,8 +52,8 @@ def scan_over_time(b: Builder, eqn: Eqn, operands: Sequence[Value]) -> list[Valu
     _check_forward(b, eqn)
     if eqn.params["jaxpr"].varies:
         raise b.refusal(
-            "the body of this scan over time holds, or depends on the length of, a whole sequence.",
-            Reason.MEMORY,
+            "pulsejax cannot yet stream a scan over time whose body holds a whole sequence, or uses its length.",
+            Reason.NO_RULE,
             "Pass the sequence as the scan's xs and return frames as its ys, instead of indexing or updating it.",
         )
     body, (consts, first, xs) = eqn.params["jaxpr"], scan_parts(eqn, operands)

@@ -15,12 +15,11 @@ def _refuse(names: str, reason: Reason, problem: str, advice: str) -> None:
 
 
 _refuse(
-    """iota_2x32_shape philox2x32 philox4x32 random_bits random_clone random_fold_in random_gamma random_gamma_grad
-    random_poisson random_seed random_split random_unwrap random_wrap raw_bits rng_bit_generator rng_uniform
-    threefry2x32 threefry4x32 from_edtype to_edtype""",
+    """iota_2x32_shape philox2x32 philox4x32 random_gamma random_gamma_grad random_poisson raw_bits
+    rng_bit_generator rng_uniform threefry2x32 threefry4x32 from_edtype to_edtype""",
     Reason.NO_RULE,
-    "draws random numbers for the whole sequence at once.",
-    "Turn dropout off, pass noise in as a streamed argument, or split a key inside a lax.scan over time.",
+    "draws random numbers in a way that pulsejax cannot yet cut into frames.",
+    "Pass noise in as a streamed argument, or split a key inside a lax.scan over time.",
 )
 _refuse(
     "call_exported custom_partitioning cudnn_fusion custom_lin ffi_call linear_call noinline pallas_call "

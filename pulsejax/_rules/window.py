@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from pulsejax._errors import Reason
-from pulsejax._index.coords import Shape, coordinates, time_axes
-from pulsejax._index.expr import Size
+from pulsejax._index.coords import Shape, T, coordinates, time_axes
+from pulsejax._index.expr import Size, slope
 from pulsejax._ir import ops
 from pulsejax._ir.monoids import REDUCTIONS
-from pulsejax._ir.nodes import Convolution, Node, Phases, traced
+from pulsejax._ir.nodes import Convolution, FrameConvolutions, Node, Phases, traced
 from pulsejax._ir.ops import Map, Taps
-from pulsejax._ir.values import Value, all_of
+from pulsejax._ir.values import Need, Value, all_of
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._rules.axes import reshape, transpose
 from pulsejax._rules.movement import pad_axis, replaced
@@ -44,14 +44,16 @@ def _padded(b: Builder, x: Value, fill: Value, axis: int, padding: Sequence[Size
 
 @rule(
     "conv_general_dilated",
-    "Streams: strided, dilated, grouped or transposed, with any padding.",
+    "Streams: strided, dilated, grouped or transposed, with any padding, or with a kernel for each frame.",
     knows=" ".join(_CONVOLUTION_PARAMS),
 )
 def _conv(b: Builder, eqn: Eqn, x: Value, kernel: Value) -> Value:
-    _check_window(b, eqn, kernel.shape)
     p, (out,) = eqn.params, eqn.outputs
     spec = Convolution(**{key: p[key] for key in _CONVOLUTION_PARAMS})
     dims = spec.dimension_numbers
+    if kernel.axes == dims.rhs_spec[:1] and (y := _by_frame(b, spec, x, kernel, out.shape, out.dtype)) is not None:
+        return y
+    _check_window(b, eqn, kernel.shape)
     if dims.lhs_spec[0] in x.axes and spec.batch_group_count > 1:
         raise b.refusal("batch groups along time.", Reason.FUTURE, "Put time on a spatial axis.")
     timed = [k for k, axis in enumerate(dims.lhs_spec[2:]) if axis in x.axes or param_varies(spec.padding[k])]
@@ -63,6 +65,29 @@ def _conv(b: Builder, eqn: Eqn, x: Value, kernel: Value) -> Value:
             spec, padding=replaced(spec.padding, k, (0, 0)), lhs_dilation=replaced(spec.lhs_dilation, k, 1)
         )
     return _valid(b, spec, x, kernel, out.shape, out.dtype)
+
+
+def _by_frame(b: Builder, spec: Convolution, x: Value, kernel: Value, shape: Shape, dtype: Any) -> Value | None:
+    """What vmap over time makes of a kernel for each frame: a group of channels for each, or channels of one group."""
+    (_, channel, *_), (own, *_), (_, feature, *_) = spec.dimension_numbers
+    is_grouped = spec.feature_group_count != 1
+    frames = spec.feature_group_count if is_grouped else kernel.shape[own]
+    count = (slope(kernel.shape[own], T) or 0) / (slope(frames, T) or 1)
+    if isinstance(frames, int) or x.axes != ((channel,) if is_grouped else ()) or time_axes(shape) != (feature,):
+        return None
+    if spec.batch_group_count != 1 or param_varies(spec.padding) or frames * int(count) is not kernel.shape[own]:
+        return None
+
+    def split(sizes: Shape, axis: int, size: Size) -> Shape:
+        return (*sizes[:axis], frames, size, *sizes[axis + 1 :])
+
+    x = reshape(b, x, split(x.shape, channel, kernel.shape[spec.dimension_numbers.rhs_spec[1]])) if is_grouped else x
+    kernel, result = reshape(b, kernel, split(kernel.shape, own, int(count))), split(shape, feature, int(count))
+    t = coordinates(result)[feature]
+    needs = [Need(y, tuple(t if a in y.axes else r for a, r in enumerate(all_of(y).where))) for y in (x, kernel)]
+    axes = channel if is_grouped else None, own, feature
+    node = FrameConvolutions(dataclasses.replace(spec, feature_group_count=1), axes)
+    return reshape(b, b.add(Map(tuple(needs), node), result, dtype), shape)
 
 
 def _valid(b: Builder, spec: Convolution, x: Value, kernel: Value, shape: Shape, dtype: Any) -> Value:

@@ -84,7 +84,8 @@ class Planned:
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
         refusals = []
-        for self.graph, domain in Sampler(self._trace, signature.pulse, multiple, longest, example).regimes():  # noqa: B020
+        sampler = Sampler(self._trace, signature.pulse, multiple, longest, example, self.unit)
+        for self.graph, domain in sampler.regimes():
             try:
                 self.plan = make_plan(self.graph, domain, weights, signature.pulse, self.unit, longest is not None)
                 break

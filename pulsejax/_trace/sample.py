@@ -31,7 +31,11 @@ class Regime(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, trace: Tracer, pulse: int, multiple: int, max_length: int | None, example: int) -> None:
+    def __init__(
+        self, trace: Tracer, pulse: int, multiple: int, max_length: int | None, example: int, frames: int = 1
+    ) -> None:
+        """Lengths are in units of T, each of which is `frames` of the first input."""
+        self._frames = frames
         self._traces, self._pulse, self._multiple = Traces(trace), pulse, multiple
         self._max_length, self._example = max_length, max(example, 1)
         self._unit = math.lcm(pulse, multiple)
@@ -57,11 +61,29 @@ class Sampler:
         elif only := short or long:
             regimes = [only]
         else:
-            raise next((error for error in errors if error.__cause__ is None), errors[0])
+            raise self._advised(next((error for error in errors if error.__cause__ is None), errors[0]), usual)
         for regime in regimes:
             self._check_example(regime)
             self._record_ends(regime)
             yield regime
+
+    def _advised(self, error: PulsifyError, top: int) -> PulsifyError:
+        """The error, with the advice to promise a multiple if the function is one program at those lengths."""
+
+        def is_one_program(multiple: int) -> bool:
+            lengths = [top - multiple * k for k in dict.fromkeys([0, 1, 2, top // multiple // 3, top // multiple // 2])]
+            try:
+                self._refine(lengths, [2 * top], Domain(multiple))
+            except PulsifyError:
+                return False
+            return True
+
+        if error.__cause__ or self._unit == self._multiple or top < 4 * self._unit or not is_one_program(self._unit):
+            return error
+        divisors = (n for n in range(2 * self._multiple, self._unit + 1, self._multiple) if self._unit % n == 0)
+        multiple = next(filter(is_one_program, divisors)) * self._frames
+        advice = f"Only the length's remainder is at fault. Pass length_multiple={multiple}, and pad the input to it."
+        return PulsifyError(error.problem, error.reason, error.lines, advice)
 
     def _whole_pulses(self, scale: int) -> int:
         return scale // self._unit * self._unit or max(scale, 8)
@@ -80,7 +102,7 @@ class Sampler:
             except PulsifyError as error:
                 errors.append(error)
                 if self._traces.unrolls():
-                    raise errors[0] from errors[0].__cause__
+                    raise _unrolled(errors[0]) from errors[0].__cause__
                 if error.__cause__ is None and error.reason is not Reason.INPUT:
                     # It ran, but changed among these lengths. Half is below that; much less would fit anything.
                     floor = floor or scale // 2
@@ -209,8 +231,15 @@ class Sampler:
         raise PulsifyError(
             "the function's program changes with the input's length in a way that follows no simple rule.",
             Reason.TRACE,
-            advice="Remove Python branches on the length, or fix its remainder with length_multiple.",
+            advice="Remove Python branches on the length.",
         )
+
+
+def _unrolled(error: PulsifyError) -> PulsifyError:
+    if error.__cause__ is not None:
+        return error
+    problem = "the function's program grows with the input's length, as under a Python loop over time."
+    return PulsifyError(problem, Reason.TRACE, error.lines, "Write the loop with lax.scan.")
 
 
 def _streams(graph: Graph) -> bool:

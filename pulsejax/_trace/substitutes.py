@@ -13,13 +13,14 @@ from pulsejax import _compat
 from pulsejax._errors import Line
 from pulsejax._trace.graph import Eqn, Graph
 from pulsejax._trace.prefixes import counting_scan
+from pulsejax._trace.search import BINARY_SEARCH, search, search_p
 from pulsejax._trace.source import calling_line
 
 _TREE_SCAN = inspect.unwrap(lax.associative_scan)
 _ARRAY = jnp.array
 _STAND_IN = "associative_scan_by_counter"
 
-# The user's lines whose associative scans keep JAX's tree. It is part of jit's cache key, and is set per thread.
+# The user's lines whose scans and searches keep JAX's tree. It is part of jit's cache key, and is set per thread.
 tree_lines = jax.make_user_context(frozenset())
 
 
@@ -37,10 +38,18 @@ def is_counting_scan(eqn: Eqn) -> bool:
 
 
 def lines_off_time(merged: Graph) -> frozenset[Line]:
-    """The lines whose associative scans all run along axes of a fixed size, and so need no stand-in."""
-    scans = list(filter(is_counting_scan, merged.walk()))
-    along_time = {eqn.line for eqn in scans if not isinstance(eqn.params["length"], int)}
-    return frozenset(eqn.line for eqn in scans if eqn.line and eqn.line not in along_time)
+    """The lines whose associative scans and searches all run along axes of a fixed size, and so need no stand-in."""
+    sizes = [(eqn.line, eqn.params["length"]) for eqn in merged.walk() if is_counting_scan(eqn)]
+    sizes += [(eqn.line, eqn.inputs[0].shape[0]) for eqn in merged.walk() if eqn.primitive is search_p]
+    along_time = {line for line, size in sizes if not isinstance(size, int)}
+    return frozenset(line for line, _ in sizes if line and line not in along_time)
+
+
+def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, **options: Any) -> jax.Array:
+    line, is_plain = calling_line(), sorter is None and side in ("left", "right") and jnp.ndim(a) == 1
+    if line is None or line in tree_lines.value or options.get("method", "scan") != "scan" or not is_plain:
+        return BINARY_SEARCH(a, v, side, sorter, **options)
+    return search(a, v, side)
 
 
 def _rotary_embedding(self: eqx.nn.RotaryPositionalEmbedding, x: jax.Array, *, key: Any = None) -> jax.Array:
@@ -61,4 +70,6 @@ SUBSTITUTES: list[tuple[Any, str, Callable[..., Any]]] = [
     (lax, "associative_scan", _associative_scan),
     (eqx.nn.RotaryPositionalEmbedding, "__call__", _rotary_embedding),
     (_compat.numpy_of_attention(), "array", _array),
+    (jnp, "searchsorted", _searchsorted),
+    (_compat.module_of_interp(), "searchsorted", _searchsorted),
 ]

@@ -58,6 +58,7 @@ def structure(rng):
         program.checks_dependence = shape in ("frames", "cached") and rng.random() < 0.5
     program.lines += [f"x = {layer.source.replace('{}', 'x')}" for layer in layers] + ["return x"]
     program.may_stop = not program.x.is_ordinary and (program.mentions("additive") or shape == "summary")
+    program.may_limit = program.mentions("resample") or program.mentions("envelope")
     block = _chained(layers).block
     program.pulse = rng.randint(1, 9) if rng.random() < 0.1 else math.lcm(block, rng.choice([1, 2, 4, 4]))
     if program.pulse % block:

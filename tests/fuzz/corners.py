@@ -148,7 +148,7 @@ def lengths(rng):
         misrounded = [n for n in range(pulse, 300 * pulse, pulse) if int(n / (pulse * rate) * rate) != n // pulse]
         length = rng.choice([*misrounded[:5], 7 * pulse])
         use = f"x[: int(len(x) / {pulse * rate} * {rate}) * {pulse}].reshape(-1, {pulse}, 2).mean(1)"
-    refusals = {Reason.TRACE, Reason.FUTURE, Reason.MEMORY}
+    refusals = {Reason.TRACE, Reason.FUTURE, Reason.MEMORY, Reason.NO_RULE}
     interface = rng.choice(["stream", "stream", "stream", "whole"])
     return Program(
         [f"return {use}"], pulse=pulse, lengths=(length,), interface=interface, refusals=refusals, may_stop=True

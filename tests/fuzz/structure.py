@@ -143,6 +143,68 @@ def upsample(x, times, kind):
     return jnp.full((times * len(x), WIDTH), 0.3).at[1::times].set(x)
 
 
+@family(
+    rate=lambda s: Fraction(*s.ratio),
+    ratio=[(2, 5), (3, 8), (5, 3), (7, 5), (3, 2)],
+    slack=range(4),
+    kind=["hold", "numpy", "filter", "interp", "search"],
+)
+def resample(x, ratio, slack, kind):
+    up, down = ratio
+    count = (len(x) * up + slack % down) // down
+    if kind == "filter":
+        return convolution(x, 7, down, 1, up, 3, 3 + slack, 1)
+    if kind in ("hold", "numpy"):
+        return x[(np if kind == "numpy" else jnp).arange(count) * down // up]
+    if kind == "search":
+        return x[jnp.searchsorted(jnp.arange(len(x)) * up, jnp.arange(count) * down, "right") - 1]
+    times = jnp.arange(count) * (down / up) - slack / 2
+    return jax.vmap(lambda channel: jnp.interp(times, jnp.arange(len(x)), channel), 1, 1)(x)
+
+
+@family(block=lambda s: s.size, size=[2, 3, 4], before=range(3), mode=["reflect", "symmetric", "edge"])
+def pad_to_a_multiple(x, size, before, mode):
+    return jnp.pad(x, ((before, -len(x) % size), (0, 0)), mode)
+
+
+@family(kind=["normal", "dropout", "integers", "fold_in", "split", "rows"])
+def noise(x, kind):
+    key, per_frame = jax.random.key(5), jax.vmap(lambda key: jax.random.uniform(key, (WIDTH,)))
+    draws = {
+        "normal": lambda: jax.random.normal(key, x.shape),
+        "dropout": lambda: jax.random.bernoulli(key, 0.7, x.shape) * x,
+        "integers": lambda: jax.random.randint(key, x.shape, -2, 3),
+        "fold_in": lambda: per_frame(jax.vmap(lambda t: jax.random.fold_in(key, t // 2))(jnp.arange(len(x)))),
+        "split": lambda: per_frame(jax.random.split(key, len(x) + 1)[1:]),
+        "rows": lambda: jax.vmap(lambda key: jax.random.uniform(key, (len(x),)))(jax.random.split(key, WIDTH)).T,
+    }
+    return x + draws[kind]()
+
+
+@family(kind=["own", "fixed"])
+def kernel_per_frame(x, kind):
+    return jax.vmap(lambda frame: jnp.convolve(jnp.cos(frame) if kind == "own" else weight(3), frame)[1:3])(x)
+
+
+@family(kind=["convolution", "pooling", "scan"])
+def time_in_the_batch(x, kind):
+    rows = jnp.stack([x, jnp.cos(x)]).reshape(2 * len(x), 1, WIDTH)
+    if kind == "convolution":
+        rows = lax.conv(rows, weight(1, 1, 3).astype(rows.dtype), (1,), "SAME")
+    elif kind == "pooling":
+        rows = lax.reduce_window(rows, -np.inf, lax.max, (1, 1, 2), (1, 1, 1), "SAME")
+    else:
+        rows = lax.scan(lambda h, v: (jnp.tanh(h - v),) * 2, jnp.ones_like(rows[:, 0, 0]), rows[:, 0].T)[1].T
+    return jnp.subtract(*rows.reshape(2, len(x), WIDTH))
+
+
+@family(hop=[1, 2, 3], size=[3, 4, 6])
+def envelope(x, hop, size):
+    places, total = hop * np.arange(len(x) // hop + 1)[:, None] + np.arange(size), np.ones(len(x) + size, np.float32)
+    np.add.at(total, places, np.broadcast_to(abs(weight(size)), places.shape))
+    return jnp.pad(x, ((0, size), (0, 0)), constant_values=0.4) / total[:, None]
+
+
 def _blocks(x, size, tail):
     whole = x[: len(x) // size * size] if tail == "trim" else jnp.pad(x, ((0, -len(x) % size), (0, 0)))
     return whole.reshape(len(whole) // size, size, WIDTH)
@@ -281,6 +343,17 @@ def skewed_attention(x, mask, back, ahead, chunk, spelling):
     return _attend(x, jnp.tril(visible) if spelling == "square" else visible, bias=bias)
 
 
+@family(
+    block=lambda s: s.chunk, chunk=[2, 4], ahead=range(3), stop=[None, -1], spelling=["where", "keys_first", "linear"]
+)
+def attention_to_copies(x, chunk, ahead, stop, spelling):
+    """Each chunk also sees a copy of a later frame, and the copies come first."""
+    copies, body = x[chunk - 1 + ahead :: chunk], x[:stop]
+    segment = jnp.concatenate([jnp.arange(len(copies)), jnp.arange(len(body)) // chunk])
+    earlier = (segment[:, None] - 1 == segment) & (jnp.arange(len(segment)) >= len(copies))
+    return _attend(jnp.concatenate([copies, body]), (segment[:, None] == segment) | earlier, spelling)[len(copies) :]
+
+
 def causal_attention(x):
     return _attend(x, jnp.tri(len(x), dtype=bool))
 
@@ -317,6 +390,7 @@ _SUMMARIES = {
     "pooled": lambda x: jax.nn.softmax(x[:, 0]) @ x,
     "gram": lambda x: x.T @ x / len(x),
     "ends": lambda x: x[0] - x[-1],
+    "complex variance": lambda x: (x[:, 0] + 1j * x[:, 1]).var(),
     "count": lambda x: jnp.sum(x > THRESHOLD),
     "state": lambda x: lax.scan(lambda h, v: (jnp.tanh(0.5 * h + v), None), jnp.ones(WIDTH), x)[0],
 }
