@@ -112,3 +112,23 @@ def test_batches_of_a_pool_use_plain_matrices_over_the_same_state():
     second = pool.push({key: X[12:20] * (1 + key / 9) for key in keys[1:]})
     last = run(pool.detach(3), X[20:] * (1 + 3 / 9), 4)
     np.testing.assert_allclose(np.concatenate([first[3], second[3], last]), fn(X * (1 + 3 / 9)), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.int32])
+def test_the_top_one_of_a_frame_needs_no_sort(dtype):
+    special = [-np.nan, -np.inf, -2, -1, -0.0, 0, 6e-8, 1e-40, 1, np.inf, np.nan]
+    numbers = np.array([-(2**31), -1, 0, 2**31 - 1] if dtype is np.int32 else special).astype(dtype)
+    x = np.stack(np.meshgrid(numbers, numbers), -1).reshape(-1, 2, 1)  # every pair
+
+    def fn(x):
+        return lax.top_k(x, 1, axis=1)
+
+    model = pulsify(fn, 1).bind(x)
+    for platform, sorts in (("tpu", True), ("cpu", False)):
+        step = jax.jit(Program(model._planned.plan, platform).step, static_argnums=3)
+        for width in (1, len(x)):
+            compiled = step.lower([], model.init(), [x[:width]], width).compile()
+            assert (" sort(" in compiled.as_text()) == sorts
+            found = jax.tree.leaves(compiled([], model.init(), [x[:width]])[1])
+            for ours, theirs in zip(found, fn(x[:width]), strict=True):
+                np.testing.assert_array_equal(np.asarray(ours, float), np.asarray(theirs, float))

@@ -13,7 +13,7 @@ from jax import lax
 from pulsejax._define import reductions
 from pulsejax._define.arrays import Array
 from pulsejax._define.compute import compute as compute_plain
-from pulsejax._ir.monoids import Monoid
+from pulsejax._ir.monoids import Monoid, is_float
 from pulsejax._ir.nodes import Axes, Buffer, Capture, Contract, Fold, Node, OverKeys
 from pulsejax._lower import rings
 from pulsejax._lower.derivatives import DifferentiableRunner
@@ -83,6 +83,13 @@ class Doubling(Node):
 
 
 @dataclasses.dataclass(frozen=True)
+class TopOne(Node):
+    """`top_k` for k = 1 as one pass along `axis`. On half floats and integers, XLA would sort the whole row."""
+
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
 class CachedProduct(Node):
     """A product as `[batch, rows, depth] @ [batch, depth, columns]`, with operand number `cache` on the right."""
 
@@ -129,6 +136,8 @@ def compute(node: Node, shape: tuple[int, ...], dtype: Any, inputs: Sequence[Any
             return inner(original, inputs)
         case Doubling():
             return _doubling(node, *inputs)
+        case TopOne(axis):
+            return _top_one(axis, *inputs)
         case InLayout(original, order):
             moved = dataclasses.replace(original, axis=order.index(original.axis))
             arrays = [x.array if isinstance(x, Permuted) else lax.transpose(x, order) if x.ndim else x for x in inputs]
@@ -164,6 +173,15 @@ def _row_sums(node: Fold | Contract, inputs: Sequence[Array]) -> Array:
         return reductions.reduced(node, inputs)
     ones = jnp.ones(x.shape[-1], x.dtype)
     return jnp.matmul(x.reshape(-1, x.shape[-1]), ones, precision=lax.Precision.HIGHEST).reshape(x.shape[:-1])
+
+
+def _top_one(axis: int, x: Array) -> tuple[Array, Array]:
+    order = x
+    if is_float(x.dtype):  # top_k orders floats by their bits, which tells the zeros and the NaNs apart
+        bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+        order = jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+    index = jnp.expand_dims(lax.argmax(order, axis, np.int32), axis)
+    return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds"), index
 
 
 def _cache_last(node: CachedProduct, product: Fold | Contract, inputs: Sequence[Array]) -> Array:

@@ -28,6 +28,7 @@ _LARGEST_MERGED = 2**16
 LARGEST_PATCHES = 2**23
 _MOST_SHIFTS = 64
 _SHORTEST_DOUBLED = 16
+_SORTED_BY_TOP_K = ("bfloat16", "float16", "int32")
 
 
 class Share(NamedTuple):
@@ -88,7 +89,7 @@ def decide(tiles: Tiles, platform: str, bulk: bool) -> Tuning:
             is_alone = linear.depth * linear.columns > _LARGEST_MERGED
             group = key if is_alone else (tile.inputs[linear.source], linear.same_rows, linear.precision)
             siblings.setdefault(group, {})[key] = linear
-        elif on_cpu and (node := _row_sums(key, tile) or _doubling(key)):
+        elif on_cpu and (node := _row_sums(key, tile) or _doubling(key) or _top_one(key, tile)):
             chosen[key.value] = Form(node)
         elif on_cpu and (product := _cached_product(tile, tiles)):
             chosen[key.value] = Form(product)
@@ -183,6 +184,13 @@ def _doubling(key: Read) -> forms.Doubling | None:
         return None
     is_worthwhile = taps.count >= _SHORTEST_DOUBLED and taps.dilation == 1 and taps.stride <= 2
     return forms.Doubling(monoid, axis, taps.count, taps.stride) if is_worthwhile else None
+
+
+def _top_one(key: Read, tile: Tile) -> forms.TopOne | None:
+    node = tile.node
+    if not (isinstance(node, nodes.Primitive) and node.name == "top_k" and node.eqn and node.eqn.params["k"] == 1):
+        return None
+    return forms.TopOne(node.eqn.params["axis"]) if key.value.operands[0].dtype.name in _SORTED_BY_TOP_K else None
 
 
 def _cached_product(tile: Tile, tiles: Tiles) -> forms.CachedProduct | None:
