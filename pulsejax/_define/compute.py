@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define import buffers, gathers, noise, recurrences, reductions
+from pulsejax._define import buffers, gathers, noise, ranking, recurrences, reductions
 from pulsejax._define.arrays import Array, spread, where
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import time_axes
@@ -43,6 +43,8 @@ def compute(
             return spread(result, shape)
         case nodes.Contract() | nodes.Fold():
             return reductions.reduced(node, inputs)
+        case nodes.OverKeys(inner=nodes.Rank() as inner):
+            return ranking.rank(inner, dtype, inputs)
         case nodes.OverKeys():
             return reductions.over_keys(node, inputs)
         case nodes.Convolution():

@@ -9,7 +9,7 @@ from jax import lax
 
 from pulsejax._define.arrays import Array, where
 from pulsejax._ir.monoids import Monoid
-from pulsejax._ir.nodes import Contract, Fold, OverKeys
+from pulsejax._ir.nodes import Contract, Fold, OverKeys, Rank
 
 
 def _logaddexp(a: Array, b: Array) -> Array:
@@ -40,6 +40,7 @@ def reduced(node: Fold | Contract, inputs: Sequence[Array]) -> Array:
 
 
 def over_keys(node: OverKeys, inputs: Sequence[Array], inner: Callable[..., Array] = reduced) -> Array:
+    assert not isinstance(node.inner, Rank)
     pairs = zip(inputs[::2], inputs[1::2], strict=True)
     kept = [where(keep, x, node.monoid.identity(x.dtype)) for x, keep in pairs]
     count = 1 if isinstance(node.inner, Fold) else 2

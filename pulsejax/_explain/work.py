@@ -44,6 +44,8 @@ def _of_node(node: nodes.Node, operands: Sequence[Sizes], result: Sizes, frames:
             return _count("dot_general", {"dimension_numbers": (contracted, batch)}, operands, result)
         case nodes.Fold():
             return math.prod(operands[0])
+        case nodes.Rank(answer=answer):
+            return 0 if answer is nodes.Answer.DOUBT else math.prod(operands[0])
         case nodes.OverKeys(inner=inner):
             count = 1 if isinstance(inner, nodes.Fold) else 2
             return sum(_of_node(inner, operands[k:], result, frames) for k in range(0, len(operands), count))

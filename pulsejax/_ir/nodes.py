@@ -121,12 +121,31 @@ class Fold(Node):
     axes: Axes
 
 
+class Answer(enum.Enum):
+    """What a ranking gives for each of its places."""
+
+    SCORES = enum.auto()
+    KEYS = enum.auto()
+    DOUBT = enum.auto()  # whether a masked key outside the tile may belong there instead
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank(Node):
+    """The primitive `name`, for the `count` best along `axis`. Operands: scores that `fill` masks, and their keys."""
+
+    name: str
+    axis: int
+    count: int
+    fill: float
+    answer: Answer
+
+
 @dataclasses.dataclass(frozen=True)
 class OverKeys(Node):
     """`inner` on each span of keys, combined. Each operand is followed by a grid of the keys to keep."""
 
     monoid: Monoid
-    inner: Fold | Contract
+    inner: Fold | Contract | Rank
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from pulsejax._index.coords import Shape, T, at, coordinates, inside, time_axes
 from pulsejax._index.expr import Size, both, eq, lt, mentions, unbounded, var, within
 from pulsejax._ir.monoids import Monoid
-from pulsejax._ir.nodes import Accumulator, Combine, Contract, Fold, Node, Primitive
+from pulsejax._ir.nodes import Accumulator, Combine, Contract, Fold, Node, Primitive, Rank
 from pulsejax._ir.values import Need, Op, Value, all_of
 
 KEY = unbounded("key", 0)  # the position on a time axis that is reduced
@@ -110,7 +110,7 @@ class Reduce(Op):
     """`node` over the time axis, of `size`, that the operands index by KEY. Outside `live` terms change nothing."""
 
     monoid: Monoid
-    node: Fold | Contract
+    node: Fold | Contract | Rank
     size: Size
     live: Size
     fill: float | None = None  # the highest finite mask fill that a maximum leaves out
@@ -189,7 +189,7 @@ def sliding(node: Node, operands: Sequence[Value], shape: Shape, taps: Mapping[i
 
 
 def reduction(
-    monoid: Monoid, node: Fold | Contract, needs: Sequence[Need], size: Size, live: Size, fill: float | None
+    monoid: Monoid, node: Fold | Contract | Rank, needs: Sequence[Need], size: Size, live: Size, fill: float | None
 ) -> Reduce:
     return Reduce(
         tuple(need._replace(when=both(lt(KEY, size), live)) for need in needs), monoid, node, size, live, fill

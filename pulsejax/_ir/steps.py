@@ -27,6 +27,7 @@ class Flag(enum.IntFlag):
     BAD_LENGTH = 8
     FILL_OUTWEIGHED = 16
     OUT_OF_RANGE = 32
+    BELOW_FILL = 64
 
 
 class Check(NamedTuple):

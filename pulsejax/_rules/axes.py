@@ -155,9 +155,9 @@ def off_time(b: Builder, eqn: Eqn, operands: Sequence[Value], axes: Sequence[int
     return per_frame(b, eqn, operands, traced(eqn))
 
 
-@rule("sort top_k approx_top_k", "Streams within a frame. Along time it needs the whole future.")
+@rule("sort approx_top_k", "Streams within a frame. Along time it needs the whole future.")
 def _order(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
-    axis = next(eqn.params[key] for key in ("dimension", "axis", "reduction_dimension") if key in eqn.params)
+    axis = next(eqn.params[key] for key in ("dimension", "reduction_dimension") if key in eqn.params)
     return off_time(
         b,
         eqn,

@@ -10,7 +10,7 @@ from pulsejax._index.expr import INF, Expr, Size, both, cells, either, eq, ge, l
 from pulsejax._index.solve import greatest, possible
 from pulsejax._ir import ops
 from pulsejax._ir.monoids import REDUCTIONS, Monoid, is_integral
-from pulsejax._ir.nodes import Contract, Fold, traced
+from pulsejax._ir.nodes import Contract, Fold
 from pulsejax._ir.ops import KEY, Map
 from pulsejax._ir.steps import UNBOUNDED
 from pulsejax._ir.values import Case, Facts, Need, Value
@@ -33,7 +33,7 @@ def _without(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(n for axis, n in enumerate(shape) if axis not in axes)
 
 
-def _reducing(x: Value, axes: Sequence[int]) -> Need:
+def reducing(x: Value, axes: Sequence[int]) -> Need:
     """The need of a reduction of `x` over `axes`, of which at most one is time."""
     kept = iter(coordinates(_without(x.shape, axes)))
     free = coordinates(x.shape, "r")
@@ -56,7 +56,7 @@ def reduce(b: Builder, monoid: Monoid, x: Value, axes: Sequence[int]) -> Value:
     # A summary inside the terms is taken out before channels are summed; a mask is best seen before that too.
     over_time = bool(timed) and (x.late or len(x.axes) > 1 or not fixed)
     now = timed[-1:] if over_time else fixed
-    need, shape, node = _reducing(x, now), _without(x.shape, now), Fold(monoid, tuple(now))
+    need, shape, node = reducing(x, now), _without(x.shape, now), Fold(monoid, tuple(now))
     if not over_time:
         y = b.add(Map((need,), node), shape, x.dtype, Facts(cases=masks.zeros_kept(need, coordinates(shape))))
     elif parts := _split_off_last_keys(b, monoid, [need], shape):
@@ -126,17 +126,6 @@ def _over_keys(
     fills = [case.number for case in dropped if is_float_maximum and case.number > -INF]
     op = ops.reduction(monoid, node, needs, size, live, max(fills, default=None))
     return joined.with_keys_in_turn(b, b.add(op, shape, dtype))
-
-
-@rule("argmax argmin", "Streams within a frame. Over all of time it is a summary.", knows="axes index_dtype")
-def _argmax(b: Builder, eqn: Eqn, x: Value) -> Value:
-    (axis,), (out,) = eqn.params["axes"], eqn.outputs
-    if isinstance(size := x.shape[axis], int):
-        op = Map((_reducing(x, [axis]),), traced(eqn))
-        return b.add(op, out.shape, out.dtype, lambda value: Facts(integers.own_cell(value, (0, size - 1))))
-    if len(x.axes) > 1:
-        raise b.refusal(f"{eqn.name} over keys.", Reason.NO_RULE, "Compare the scores with their maximum instead.")
-    return summary.position_of_best(b, eqn, x)
 
 
 @rule("reduce", "Streams within a frame. Along time it has no rule: use sum, max or lax.scan.")

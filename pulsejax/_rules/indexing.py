@@ -99,10 +99,10 @@ def _gather(b: Builder, eqn: Eqn, x: Value, indices: Value) -> Value:
     taken = b.view(x, out.shape, access.clipped)
     if p["mode"] != _FILL or access.in_range == 1:
         return taken
-    return _where(b, access.in_range, taken, b.scalar(fill, out.dtype))
+    return either_of(b, access.in_range, taken, b.scalar(fill, out.dtype))
 
 
-def _where(b: Builder, when: Size, x: Value, otherwise: Value) -> Value:
+def either_of(b: Builder, when: Size, x: Value, otherwise: Value) -> Value:
     if not cells(when):
         return b.choose(x.shape, [(when, x), (1 - when, otherwise)])
     return b.pointwise("select_n", b.computed(when, x.shape, bool), otherwise, x, dtype=x.dtype)

@@ -40,6 +40,11 @@ _FOUND_IN_THE_DATA = {
         Reason.FUTURE,
         "Mask with jnp.where(mask, scores, -jnp.inf), or add a lower fill.",
     ),
+    Flag.BELOW_FILL: (
+        "a visible score ranks behind the mask's fill, so masked keys that have not arrived may take its place.",
+        Reason.FUTURE,
+        "Mask with an infinite fill, and replace NaN scores with jnp.nan_to_num before the mask.",
+    ),
     Flag.OUT_OF_RANGE: (
         "on this data, a sum over time that uses another summary overflows, divides by zero or cancels.",
         Reason.FUTURE,

@@ -88,3 +88,27 @@ def fills(rng):
     if is_outgrown or program.may_stop or (is_finite and "max(1)" in lines[-1]):
         program.refusals.add(Reason.FUTURE)
     return program
+
+
+def rankings(rng):
+    """Scores are whole numbers, so they tie often, and rounding decides nothing."""
+    fill, count = rng.choice(["inf", "inf", "1e4", "1e9"]), rng.choice([1, 2, 3, 6])
+    window = rng.choice(
+        [
+            *["(gap >= 0) & (gap < 5)", "abs(gap) <= 2", "t[:, None] // 4 == t // 4", "(gap > 0) & (gap < 3)"],
+            *["(gap >= 0) & ((gap < 3) | (t < 2))", "(gap >= -1) & (gap < 7) & (gap % 2 == 0)"],
+        ]
+    )
+    top = f"lax.top_k(s, {count})"
+    result = rng.choice(["s.argmax(1)", "(-s).argmin(1)", "s.T.argmax(0)", "x[s.argmax(1)]", top, top, f"x[{top}[1]]"])
+    x = Data(rng.choice(["f32"] * 4 + ["bf16", "f16"]), rng.choice(["normal"] * 8 + ["masked", "large", *EXTREMES]))
+    is_padded = rng.random() < 0.3
+    lines = [
+        "t = jnp.arange(len(x))",
+        "gap = t[:, None] - t",
+        f"seen = ({window})" + (" & d" if is_padded else ""),
+        "v, u = jnp.round(2 * x[:, 0]), jnp.round(2 * x[:, 1])",
+        f"s = jnp.where(seen, {rng.choice(['u', 'jnp.where(v[:, None] > 0, u, v)'])}, -{fill})",
+        f"return {result}",
+    ]
+    return Program(lines, x, Data("boolean") if is_padded else None, may_stop=not x.is_ordinary)

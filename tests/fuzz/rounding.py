@@ -18,7 +18,7 @@ _EXACT = set(
     """abs argmax argmin broadcast_in_dim ceil clamp concatenate conj copy cummax cummin dynamic_slice
     dynamic_update_slice eq floor gather ge gt imag iota is_finite le lt max min ne neg pad real reduce_max reduce_min
     reduce_window_max reduce_window_min reshape rev round scatter select_n sign slice sort split squeeze stack
-    stop_gradient transpose unstack""".split()
+    stop_gradient top_k transpose unstack""".split()
 )
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "rem", "convert_element_type"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
