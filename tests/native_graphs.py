@@ -232,3 +232,4 @@ if __name__ == "__main__":
         except Exception as error:
             print(f"seed {seed}: {error!r:.300}", flush=True)
         jax.clear_caches()
+    print("done")

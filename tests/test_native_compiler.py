@@ -103,9 +103,10 @@ def test_sorting_and_selection_break_ties_as_in_xla():
         return jnp.argsort(x), by_two, x.argmax(1), x.argmin(0), lax.top_k(x, 3), lax.top_k(x, 40), x.max(1)
 
     assert_matches(fn, x)
+    assert_matches(lambda x: (jnp.argsort(x), lax.top_k(x, 200)), np.round(noise(2, 601), 1))
 
 
-@pytest.mark.parametrize("n", [1, 15, 37, 320])
+@pytest.mark.parametrize("n", [1, 12, 37, 644])
 def test_fourier_transforms_and_complex_numbers(n):
     def fn(x, z):
         spectrum = jnp.fft.rfft(x)

@@ -1,13 +1,14 @@
 """Arrays in, arrays out: each call appends the nests that compute its result, and picks that result's layout."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from pulsejax._lower.native.expressions import FLOAT32, HALVES, INT32, Expr, Reduce, apply, identity, load, with_views
-from pulsejax._lower.native.schedule import schedule
+from pulsejax._lower.native.schedule import NEAR, schedule
 from pulsejax._lower.native.steps import Nest, Repeat, Step, Store, merged_shape
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, Shape, View, constant, fresh
@@ -52,6 +53,15 @@ class Builder:
 
     def write(self, view: View, source: View) -> None:
         self.store(view, load(source.broadcast(view.shape)))
+
+    def _write_all(self, pairs: Sequence[tuple[View, View]]) -> None:
+        """A few arrays that interleave are written by one nest, in whole vectors."""
+        for _, run in itertools.groupby(pairs, lambda pair: pair[0]._replace(offset=0)):
+            stores = [Store(view, load(source)) for view, source in run if view.size]
+            if stores and 1 < len(stores) <= NEAR and len(stores) in stores[0].view.strides:
+                self.steps.append(Nest(stores, self.origin))
+            else:
+                self.steps.extend(Nest([store], self.origin) for store in stores)
 
     def map(self, fn: Callable[..., Expr], *views: View) -> View:
         return self.map_all(lambda *args: [fn(*args)], *views)[0]
@@ -114,9 +124,11 @@ class Builder:
                 if old[0].sliced(axis, extra, parts[0].shape[axis]) == parts[0]:
                     return joined.sliced(axis, extra, shape[axis])
         result, start = self.assembly(parts[0].dtype, shape, _order_like(parts)), 0
+        places = []
         for part in parts:
-            self.write(result.sliced(axis, start, part.shape[axis]), part)
+            places.append(result.sliced(axis, start, part.shape[axis]))
             start += part.shape[axis]
+        self._write_all(list(zip(places, parts, strict=True)))
         self._joins.append((axis, parts, result))
         return result
 
@@ -187,8 +199,7 @@ class Builder:
             for target, x in zip(targets, values, strict=True)
         ]
         # Updated clones go last, so that nothing reads them after they have become their targets.
-        for target, x in sorted(zip(targets, safe, strict=True), key=lambda pair: pair[1].buffer in self.clones):
-            self.write(target, x)
+        self._write_all(sorted(zip(targets, safe, strict=True), key=lambda pair: pair[1].buffer in self.clones))
 
     @contextlib.contextmanager
     def repeat(self, count: int) -> Iterator[View]:
@@ -221,6 +232,7 @@ def _reduction(op: str, fn: Callable[..., Expr], operands: Sequence[View], resul
     """The reduced axes are put in the order of the operand that cannot be repacked, and merged where they can be."""
     rank = len(result.shape)
     inner = [axis for axis in _order_like(operands) if axis >= rank]
+    inner.sort(key=lambda axis: not any(x.jumps(axis) for x in operands))
     operands = [x.transposed([*range(rank), *inner]) for x in operands]
     depth: Shape = merged_shape(operands, range(rank, rank + len(inner)))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pulsejax._lower.native.assembler import Function, Operand, Value, type_of
 from pulsejax._lower.native.expressions import BOOL, Expr, Load, Reduce, apply, identity, loads
-from pulsejax._lower.native.schedule import NEAR, Schedule, Sweep, loop_order
+from pulsejax._lower.native.schedule import NEAR, Schedule, Sweep, interleaved, loop_order
 from pulsejax._lower.native.steps import Nest
 from pulsejax._lower.native.views import Buffer, Shape, View
 
@@ -106,20 +106,31 @@ class Memory:
         is_write, locality, is_data = ("i32", "0"), ("i32", "2"), ("i32", "1")
         self.fn.once(self.fn.intrinsic("prefetch.p0", "void", [("ptr", pointer), is_write, locality, is_data]))
 
-    def write(self, view: View, point: Point, x: Operand) -> None:
-        fn = self.fn
-        stored = fn.spread(fn.evaluate(x.to(_BYTE), {}) if x.dtype == BOOL else x, point.width)
-        if point.width == 1 or view.strides[point.lane_axis] == 1:
-            fn.do(f"store {fn.typed(stored, point.width)}, ptr {self.address(view, point)}, align {x.dtype.itemsize}")
-        else:
+    def write(self, view: View, point: Point, values: Sequence[Operand]) -> None:
+        """Each of `values` goes one element after the one before."""
+        fn, width, count = self.fn, point.width, len(values)
+        parts = [fn.spread(fn.evaluate(x.to(_BYTE), {}) if x.dtype == BOOL else x, width) for x in values]
+        if width > 1 and view.strides[point.lane_axis] != count:
             for k, lane in enumerate(point.lanes()):
-                self.write(view, lane, fn.lane(stored, k))
+                self.write(view, lane, [fn.lane(part, k) for part in parts])
+        elif width == 1 or count == 1:
+            for k, part in enumerate(parts):
+                self._store(part, self.address(view, point, extra=k))
+        else:
+            while len(parts) > 1:
+                pairs = [(parts[k], parts[min(k + 1, len(parts) - 1)]) for k in range(0, len(parts), 2)]
+                parts = [fn.shuffle(x, y, range(2 * x.width)) for x, y in pairs]
+            picks = [k % count * width + k // count for k in range(count * width)]
+            self._store(fn.shuffle(parts[0], parts[0], picks), self.address(view, point))
+
+    def _store(self, x: Value, pointer: str) -> None:
+        self.fn.do(f"store {self.fn.typed(x, x.width)}, ptr {pointer}, align {x.dtype.itemsize}")
 
 
 class Kernel:
     def __init__(self, memory: Memory, nest: Nest, plan: Schedule) -> None:
         self._memory, self._fn, self._nest, self._plan = memory, memory.fn, nest, plan
-        self._order = loop_order(nest, plan)
+        self._order, self._groups = loop_order(nest, plan), interleaved(nest)
         self._has_panels = any(x.panel for x in loads(r.term for r in nest.reductions))
 
     def emit(self) -> None:
@@ -171,9 +182,9 @@ class Kernel:
             for values, total in zip(known, self._reduced(reduction, sweep, points), strict=True):
                 values[reduction] = total
         for point, values in zip(points, known, strict=True):
-            results = [self._value(store.value, point, values) for store in self._nest.stores]
-            for store, result in zip(self._nest.stores, results, strict=True):
-                self._memory.write(store.view, point, result)
+            results = [[self._value(store.value, point, values) for store in group] for group in self._groups]
+            for group, computed in zip(self._groups, results, strict=True):
+                self._memory.write(group[0].view, point, computed)
 
     def _value(self, x: Expr, point: Point, known: dict[Expr, Operand]) -> Operand:
         def leaf(x: Expr) -> Value:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pulsejax._lower.native.arithmetic import slots
 from pulsejax._lower.native.expressions import Apply, Expr, Reduce, loads, nodes
-from pulsejax._lower.native.steps import Nest
+from pulsejax._lower.native.steps import Nest, Store
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Shape, View
 
@@ -45,9 +45,9 @@ class _Access(NamedTuple):
     def cost(self, axis: int, width: int) -> float:
         step = self.steps[axis]
         if step == 0 or width == 1:
-            return 1.5 if self.is_large else 1
+            return 2 if self.is_large else 1
         if step == 1:
-            return width.bit_count()
+            return 2 if self.is_large else width.bit_count()
         return 2 * width if step == _SCATTERED else 2 * step
 
 
@@ -77,6 +77,22 @@ def _loaded(view: View, is_packed: bool) -> _Access:
     return _Access(tuple(s if 0 <= s <= NEAR and not view.jumps(a) else _SCATTERED for a, s in enumerate(steps)))
 
 
+def interleaved(nest: Nest) -> list[list[Store]]:
+    """Its stores, with those that fill neighbouring elements in turn put together, such as complex parts."""
+    groups: list[list[Store]] = []
+    for store in nest.stores:
+        last = groups[-1][-1].view if groups else None
+        if last is not None and store.view == last._replace(offset=last.offset + 1):
+            groups[-1].append(store)
+        else:
+            groups.append([store])
+    return groups
+
+
+def _stored(group: Sequence[Store]) -> _Access:
+    return _Access(tuple(min(s, 1) if s in (0, len(group)) else _SCATTERED for s in group[0].view.strides))
+
+
 def _arithmetic(exprs: Sequence[Expr]) -> int:
     return sum(slots(x.op) for x in exprs if isinstance(x, Apply))
 
@@ -89,7 +105,7 @@ def _term(reduction: Reduce) -> _Work:
 
 
 def schedule(nest: Nest, target: Target, lane_axis: int | None = None) -> Schedule:
-    stores = [_Access(tuple(s if s in (0, 1) else _SCATTERED for s in store.view.strides)) for store in nest.stores]
+    stores = [_stored(group) for group in interleaved(nest) for _ in group]
     loaded = [_loaded(view, view.is_constant and is_packable(view)) for view in nest.pointwise]
     outside = _Work(nest.shape, _arithmetic(nest.nodes), (*stores, *stores, *loaded))  # a store takes two slots
     lanes = target.vector_bytes // max(4, *(x.dtype.itemsize for x in nest.nodes))

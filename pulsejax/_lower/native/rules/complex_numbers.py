@@ -65,7 +65,7 @@ def _convert(b: Builder, eqn: Eqn, x: Parts) -> list[Parts]:
     return [with_imaginary(parts) if dtype.kind == "c" else parts[:1]]
 
 
-def _times(p: Expr, q: Expr, r: Expr, s: Expr) -> Pair:
+def times(p: Expr, q: Expr, r: Expr, s: Expr) -> Pair:
     return p * r - q * s, p * s + q * r
 
 
@@ -102,7 +102,7 @@ def _sqrt(p: Expr, q: Expr) -> Pair:
 
 
 def _power(p: Expr, q: Expr, r: Expr, s: Expr) -> Pair:
-    real, imaginary = _exp(*_times(*_log(p, q), r, s))
+    real, imaginary = _exp(*times(*_log(p, q), r, s))
     is_one, is_zero = r.eq(0) & s.eq(0), p.eq(0) & q.eq(0) & (r > 0) & s.eq(0)
     return where(is_one, 1, where(is_zero, 0, real)), where(is_one | is_zero, 0, imaginary)
 
@@ -114,7 +114,7 @@ def _whole_power(exponent: int, p: Expr, q: Expr) -> Pair:
     if exponent == 1:
         return p, q
     half = _whole_power(exponent // 2, p, q)
-    return _times(*_times(*half, *half), p, q) if exponent % 2 else _times(*half, *half)
+    return times(*times(*half, *half), p, q) if exponent % 2 else times(*half, *half)
 
 
 _FORMULAS: dict[str, Callable[..., tuple[Expr, ...]]] = {
@@ -124,12 +124,12 @@ _FORMULAS: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "exp": _exp,
     "integer_pow": _whole_power,
     "log": _log,
-    "mul": _times,
+    "mul": times,
     "ne": lambda p, q, r, s: (p.ne(r) | q.ne(s),),
     "pow": _power,
     "sign": lambda p, q: tuple(where(p.eq(0) & q.eq(0), 0, x / _size(p, q)) for x in (p, q)),
     "sqrt": _sqrt,
-    "square": lambda p, q: _times(p, q, p, q),
+    "square": lambda p, q: times(p, q, p, q),
 }
 
 

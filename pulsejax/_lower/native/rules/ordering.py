@@ -1,4 +1,4 @@
-"""Sorting and selection. A comparison of every pair fills whole vectors, which beats branches at a frame's sizes."""
+"""Sorting and selection. No branch depends on the data, so comparisons fill whole vectors."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,7 @@ from pulsejax._lower.native.views import View, constant, fresh
 from pulsejax._trace.graph import Eqn
 
 _PASSES_PER_RANKING = 4  # choosing one element costs about as much as ranking this many
+_MOST_RANKED = 512
 
 
 def _positions(n: int) -> View:
@@ -35,22 +36,49 @@ def _along_last(x: View, index: View) -> View:
     return x.walked(axes).shifted(index, x.strides[-1], x.shape[-1] - 1)
 
 
-def _sorted(b: Builder, keys: Sequence[View], arrays: Sequence[View]) -> list[View]:
-    """Along the last axis. An element's place is the count of those before it, ties going by position."""
-    keys, count = [*keys, _positions(keys[0].shape[-1]).broadcast(keys[0].shape)], len(keys) + 1
+def _precedes(*keys: Expr) -> Expr:
+    """Whether the first half of `keys` sorts before the second."""
+    *pairs, (last, other_last) = zip(keys[: len(keys) // 2], keys[len(keys) // 2 :], strict=True)
+    result = last < other_last
+    for own, other in reversed(pairs):
+        result = (own < other) | (own.eq(other) & result)
+    return result
 
-    def precedes(*pairs: Expr) -> Expr:
-        result = pairs[count - 1] < pairs[-1]
-        for other, own in reversed(list(zip(pairs[: count - 1], pairs[count:-1], strict=True))):
-            result = (other < own) | (other.eq(own) & result)
-        return result.to(INT32)
 
+def _by_rank(b: Builder, keys: Sequence[View], arrays: Sequence[View]) -> list[View]:
+    """An element's place is the count of those that sort before it."""
     others = [b.reshape(x, (*x.shape[:-1], 1, x.shape[-1])) for x in keys]
-    places = b.reduce("add", precedes, [*others, *map(_column, keys)], 1)
+    places = b.reduce("add", lambda *xs: _precedes(*xs).to(INT32), [*others, *map(_column, keys)], 1)
     results = [fresh(x.dtype, x.shape) for x in arrays]
     for result, x in zip(results, arrays, strict=True):
         b.write(_along_last(result, places), x)
     return results
+
+
+def _by_network(b: Builder, keys: Sequence[View], arrays: Sequence[View]) -> list[View]:
+    """Batcher's bitonic network, in the form whose every exchange puts the smaller element first.
+
+    Elements past the end would be the largest and never move, so an exchange with one of them is left out.
+    """
+    n = keys[0].shape[-1]
+    sizes = [2**k for k in range((n - 1).bit_length())]
+    masks = constant([mask for k, size in enumerate(sizes) for mask in (2 * size - 1, *sizes[:k][::-1])], INT32)
+    keys = [b.copy(x) for x in keys]
+
+    def exchanged(i: Expr, partner: Expr, *xs: Expr) -> list[Expr]:
+        stays = _precedes(*xs).eq(i < partner)
+        return [where(stays, own, other) for own, other in zip(xs, xs[len(keys) :], strict=False)]
+
+    with b.repeat(masks.size) as counter:
+        partners = b.map(lambda i, mask: where((i ^ mask) < n, i ^ mask, i), _positions(n), masks.picked(0, counter))
+        b.assign(keys, b.map_all(exchanged, _positions(n), partners, *keys, *(_along_last(x, partners) for x in keys)))
+    return [_along_last(b.copy(x) if x.jumps(-1) else x, keys[-1]) for x in arrays]
+
+
+def _sorted(b: Builder, keys: Sequence[View], arrays: Sequence[View]) -> list[View]:
+    """Along the last axis, with ties going by position."""
+    n = keys[0].shape[-1]
+    return (_by_rank if n <= _MOST_RANKED else _by_network)(b, [*keys, _positions(n).broadcast(keys[0].shape)], arrays)
 
 
 @rule(REAL, "argmax argmin")
@@ -74,7 +102,7 @@ def _top_k(b: Builder, eqn: Eqn, x: View) -> list[View]:
     k, axis = eqn.params["k"], eqn.params.get("axis", -1)
     x = x.moved(axis, -1)
     n, keys = x.shape[-1], b.map(lambda x: ~total_order(x), x)
-    if k * _PASSES_PER_RANKING >= n:
+    if k * _PASSES_PER_RANKING >= min(n, _MOST_RANKED):
         results = _sorted(b, [keys], [x, _positions(n).broadcast(x.shape)])
         return [y.sliced(-1, 0, k).moved(-1, axis) for y in results]
     rows, info = x.shape[:-1], np.iinfo(np.uint8 if keys.dtype == bool else keys.dtype)
