@@ -24,7 +24,7 @@ def assert_streams(
     tolerance: float | None = None,
     gradients: bool = True,
 ) -> Model:
-    """Compare `Stream`, `step` and `end`, and `pulsed(...)` with `fn`, and return the bound model.
+    """Compare `Stream` on each engine, `step` and `end`, and `pulsed(...)` with `fn`, and return the bound model.
 
     The streamed arguments are cut, or repeated, to each of `lengths`: by default their own and a few awkward ones.
     Pushes have ragged sizes, and the frames after the end hold NaN. Integers must be equal. Floats may differ by
@@ -45,8 +45,10 @@ def assert_streams(
     given = check.signature.length(check.data)
     wanted = check.awkward(given) if lengths is None else [n // model._planned.unit for n in lengths]
     expected = {n: results for n in wanted if (results := check.offline(n, must_run=lengths is not None or n == given))}
+    engines = model._engines.usable()
     for n, results in expected.items():
-        check.compare("Stream", n, check.pushed(n), results)
+        for engine in engines:
+            check.compare(f"Stream on {engine}", n, check.pushed(n, engine), results)
         if n * model._planned.unit >= model.min_length:
             check.compare("step and end", n, check.stepped(n), results)
     longest = max(expected)
@@ -106,8 +108,8 @@ class _Check:
             ys[-1] if out.axis is None else np.concatenate(ys, 0 if out.listing else out.axis) for out, ys in columns
         ]
 
-    def pushed(self, n: int) -> list[Any]:
-        stream, pieces, start, rng = self.model.stream(), [], 0, np.random.default_rng(n)
+    def pushed(self, n: int, engine: str) -> list[Any]:
+        stream, pieces, start, rng = self.model.stream(engine=engine), [], 0, np.random.default_rng(n)
         while start < n:
             stop = min(
                 n, start + int(rng.choice([0, 1, self.pulse, self.pulse, int(rng.integers(3 * self.pulse + 2))]))

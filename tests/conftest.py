@@ -11,6 +11,8 @@ import hypothesis
 import jax
 import pytest
 
+from pulsejax._runtime.engines import Engines
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -21,3 +23,15 @@ hypothesis.settings.load_profile("seeded")
 def forget_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["native", "xla"])
+def each_engine(request, monkeypatch):
+    """Makes "auto" mean this engine, for the models that it can run."""
+    choose = Engines.choose
+
+    def preferring(self, name, streams=1, mesh=None):
+        is_free = name == "auto" and mesh is None and request.param in self.usable()
+        return choose(self, request.param if is_free else name, streams, mesh)
+
+    monkeypatch.setattr(Engines, "choose", preferring)

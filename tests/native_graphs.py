@@ -38,7 +38,7 @@ def guarded(x, at_end):
 def native(fn, *args, updates=0, target=None):
     """The leaves of `fn(*args)`, of which the first `updates` are written over the first arguments."""
     graph = executable.trace(lambda *xs: jax.tree.leaves(fn(*xs)), [], args)
-    built = executable.build(graph, Weights(), [None] * updates, target)
+    built = executable.build(graph, Weights(), (), updates, target)
     constants, runs = built.code.constants, []
     for at_end in True, False:
         garbage = [np.full(x.nbytes, 0xFF, np.uint8).view(x.dtype).reshape(x.shape) for x in built.types[len(args) :]]

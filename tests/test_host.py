@@ -132,7 +132,7 @@ def test_threads_compile_once_and_an_idle_stream_keeps_no_push():
     model = pulsify(lambda x: x[1:] + x[:-1], 1024).bind(X)
     with ThreadPoolExecutor(4) as threads:
         streams = list(threads.map(lambda _: model.stream(), range(4)))
-    assert len({id(stream._steps[1]) for stream in streams}) == 1
+    assert len({id(stream._engine.step(1)) for stream in streams}) == 1
     tracemalloc.start()
     streams[0].push(np.ones((2**17, 2), np.float32))
     kept, _ = tracemalloc.get_traced_memory()

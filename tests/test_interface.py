@@ -161,7 +161,7 @@ def test_large_weights_stay_out_of_the_program():
     layer = eqx.nn.Linear(1600, 1600, key=jax.random.key(0))
     model = pulsify(jax.vmap(layer), 2).bind(normal(2, 1600))
     assert len(jax.jit(lambda m, s, x: m.step(s, x)).lower(model, model.init(), normal(2, 1600)).as_text()) < 20_000
-    assert sum(x.size for x in model._compiled.passed) >= 1600 * 1600
+    assert sum(x.size for x in model._engines.named("xla").passed) >= 1600 * 1600
     x = normal(5, 1600)
     np.testing.assert_allclose(run(model.stream(), x, 2), jax.vmap(layer)(x), atol=1e-4)
 

@@ -13,6 +13,8 @@ import pytest
 import pulsejax
 from pulsejax import PulsifyError, pulsify
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ONES = np.ones(80, np.int32)
 
 

@@ -25,8 +25,8 @@ def pairs(values):
     return np.repeat(values, len(values)), np.tile(values, len(values))
 
 
-def built(fn, *args, orders=()):
-    return executable.build(executable.trace(lambda *xs: jax.tree.leaves(fn(*xs)), [], args), Weights(), orders)
+def built(fn, *args, updates=0):
+    return executable.build(executable.trace(lambda *xs: jax.tree.leaves(fn(*xs)), [], args), Weights(), (), updates)
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -117,6 +117,15 @@ def test_fourier_transforms_and_complex_numbers(n):
     assert_matches(fn, noise(3, n), noise(3, n, seed=1) + 1j * noise(3, n, seed=2))
 
 
+def test_reductions_by_the_users_own_function():
+    def fn(x):
+        larger = lambda p, q: (jnp.maximum(p[0], q[0]), jnp.where(p[0] >= q[0], p[1], q[1]))
+        steady = lax.reduce_window(x > -1, True, lax.bitwise_and, (3, 1), (2, 1), "SAME")
+        return steady, lax.reduce((x, 2 * x), (-np.inf, 0.0), larger, (0,))
+
+    assert_matches(fn, noise(7, 11))
+
+
 def test_no_index_reaches_outside_an_array():
     def fn(x, at):
         boxes = jax.vmap(lambda i: lax.dynamic_update_slice(x, -x[:2, :3], (i, i)))(at)
@@ -143,7 +152,7 @@ def test_a_ring_is_updated_in_place_and_read_without_a_copy():
 
     args = noise(1000, 16), np.array(496, np.int32), noise(4, 16)
     assert_matches(step, *args, updates=2)
-    assert built(step, *args, orders=[None, None]).code.scratch_bytes < 1000
+    assert built(step, *args, updates=2).code.scratch_bytes < 1000
 
 
 def test_denormals_are_flushed_inside_and_the_callers_mode_is_kept():

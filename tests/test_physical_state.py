@@ -22,6 +22,7 @@ def echoes(x):
     )
 
 
+@pytest.mark.usefixtures("each_engine")
 def test_a_long_history_is_a_ring_at_any_width_in_a_pool_and_through_a_file(tmp_path):
     x = normal(4001, 4)
     model, expected = pulsify(echoes, 4).bind(x), jax.jit(echoes)(x)
@@ -40,6 +41,7 @@ def causal(x):
     return attend(attend(x, j <= i, bias=-0.01 * (i - j)), j <= i + 1, -1e9)
 
 
+@pytest.mark.usefixtures("each_engine")
 def test_a_cache_is_read_up_to_its_fill():
     x = normal(700, 4)
     model = assert_streams(causal, x, pulse=3, max_length=2100, lengths=[130, 700])

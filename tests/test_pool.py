@@ -122,6 +122,7 @@ def test_threads_share_a_pool():
         assert max(threads.map(serve, range(6))) < 1e-4
 
 
+@pytest.mark.usefixtures("each_engine")
 def test_a_stream_that_sets_a_flag_costs_its_neighbour_nothing():
     def padded(x, valid):
         i, j = positions(x)

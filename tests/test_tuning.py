@@ -74,7 +74,7 @@ def test_a_pass_applies_and_keeps_results(name):
     text = step.lower(weights, state, [X[:4]], 1).as_text()
     assert (text.count("stablehlo.convolution"), text.count("stablehlo.dot_general")) == (convolutions, products)
     assert shape in [w.shape for w in weights]
-    np.testing.assert_allclose(run(model.stream(), X, 4), fn(X), atol=1e-4)
+    np.testing.assert_allclose(run(model.stream(engine="xla"), X, 4), fn(X), atol=1e-4)
 
 
 @pytest.mark.parametrize(("start", "combine", "stride"), [(0.0, lax.add, 1), (-np.inf, lax.max, 2)])
@@ -85,7 +85,7 @@ def test_long_pooling_is_built_by_doubling(start, combine, stride):
     model = pulsify(fn, 4).bind(X)
     program = Program(model._planned.plan, "cpu")
     assert "reduce_window" not in jax.jit(program.step).lower([], model.init(), [X[:4]]).as_text()
-    np.testing.assert_allclose(run(model.stream(), X, 4), fn(X), atol=1e-4)
+    np.testing.assert_allclose(run(model.stream(engine="xla"), X, 4), fn(X), atol=1e-4)
 
 
 def test_weights_past_the_budget_for_copies_stay_as_they_are(monkeypatch):
@@ -97,7 +97,7 @@ def test_weights_past_the_budget_for_copies_stay_as_they_are(monkeypatch):
 
     model = pulsify(fn, 4, in_axes=(None, 0)).bind(w, X)
     assert any(x is model._originals[0] for x in model._weights)
-    np.testing.assert_allclose(run(model.stream(), X, 4), fn(w, X), atol=1e-4)
+    np.testing.assert_allclose(run(model.stream(engine="xla"), X, 4), fn(w, X), atol=1e-4)
     slope = jax.grad(lambda x: model.step(model.init(), x)[1].sum())(X[:4])
     np.testing.assert_allclose(slope, jax.grad(lambda x: fn(w, x).sum())(X[:4]), atol=1e-3)
 
@@ -106,7 +106,7 @@ def test_batches_of_a_pool_use_plain_matrices_over_the_same_state():
     def fn(x):
         return multi_head(wide(x, 384)[:, :8])
 
-    pool = pulsify(fn, 4).bind(X).pool(5)
+    pool = pulsify(fn, 4).bind(X).pool(5, engine="xla")
     keys = [pool.open() for _ in range(5)]
     first = pool.push({key: X[:12] * (1 + key / 9) for key in keys})
     second = pool.push({key: X[12:20] * (1 + key / 9) for key in keys[1:]})

@@ -54,7 +54,7 @@ class LineCost:
 
 @dataclasses.dataclass(frozen=True)
 class Note:
-    """An operation that streams in a form worth knowing about: attention, diag_gather, a cache or a recurrence."""
+    """Attention, diag_gather, a cache, a recurrence, or what keeps the model off the native engine."""
 
     place: Place | None
     kind: str

@@ -14,7 +14,7 @@ import numpy as np
 from pulsejax._errors import PulsifyError
 from pulsejax._explain import costs, memory, plots, reach, relation, tables
 from pulsejax._explain.attention import attentions, scores_of
-from pulsejax._explain.figures import Figures, Hop, Input, Output
+from pulsejax._explain.figures import Figures, Hop, Input, Note, Output
 from pulsejax._explain.latency import Rise, delay_of, delay_paths
 from pulsejax._explain.links import Links, links_of, rate_of
 from pulsejax._index.expr import INF, evaluate
@@ -22,6 +22,7 @@ from pulsejax._ir.listing import listing
 from pulsejax._ir.ops import is_skew
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._lower.attention import nest_attention
+from pulsejax._lower.native.translate import Unsupported
 from pulsejax._plan.plan import Plan
 
 if TYPE_CHECKING:
@@ -131,7 +132,11 @@ class Report(Figures):
 
 
 def explain(
-    plan: Plan, inputs: Sequence[tuple[str, int]], outputs: Sequence[str], sample_rate: float | None = None
+    plan: Plan,
+    inputs: Sequence[tuple[str, int]],
+    outputs: Sequence[str],
+    sample_rate: float | None = None,
+    obstacle: Unsupported | None = None,
 ) -> Report:
     """`inputs` has each streamed input's name and its frames per unit of T, and `outputs` each output's name."""
     if sample_rate is not None and not (isinstance(sample_rate, numbers.Real) and 0 < sample_rate < INF):
@@ -157,7 +162,7 @@ def explain(
         inputs=tuple(Input(name, frames * plan.pulse) for name, frames in inputs),
         outputs=tuple(describe(name, y) for name, y in zip(outputs, plan.outputs, strict=True)),
         lines=tuple(costs.line_costs(plan, paths.values(), owners, unit)),
-        notes=tuple(costs.notes(plan, owners)),
+        notes=(*costs.notes(plan, owners), *([_engine_note(obstacle)] if obstacle else [])),
         pulse_multiple=plan.pulse_multiple * unit,
         min_length=plan.domain.shortest * unit,
         max_length=None if plan.longest == INF else int(plan.longest) * unit,
@@ -166,6 +171,10 @@ def explain(
         _links=links,
         _paths=paths,
     )
+
+
+def _engine_note(obstacle: Unsupported) -> Note:
+    return Note(costs.place_of(next(iter(obstacle.lines), None)), "XLA only", obstacle.problem.rstrip("."), 1)
 
 
 def _hop(rise: Rise, unit: int) -> Hop:

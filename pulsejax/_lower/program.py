@@ -18,7 +18,7 @@ from pulsejax._ir.steps import Flag, Key, Read, Step, Store, Tick, Written
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._lower import hoisting
 from pulsejax._lower.attention import nest_attention
-from pulsejax._lower.rings import choose_rings, with_rings
+from pulsejax._lower.rings import MOST_PULSES, choose_rings, with_rings
 from pulsejax._lower.xla import forms, tuning
 from pulsejax._lower.xla.evaluate import Evaluator
 from pulsejax._plan.plan import Plan
@@ -39,16 +39,24 @@ class Program:
     """A platform that XLA is not tuned for gets the plan's own nodes."""
 
     def __init__(
-        self, plan: Plan, platform: str, bulk: bool = False, long_history: tuple[int, int] = _LONG_HISTORY
+        self,
+        plan: Plan,
+        platform: str,
+        bulk: bool = False,
+        long_history: tuple[int, int] = _LONG_HISTORY,
+        most_pulses: int = MOST_PULSES,
     ) -> None:
-        """A history of at least `long_history`, in bytes and in pulses, is a ring in the physical state."""
+        """A history of at least `long_history`, in bytes and in pulses, is a ring in the physical state.
+
+        A step over rings takes up to `most_pulses`.
+        """
         self.plan, self.platform = plan, platform
         self._tuning = tuning.decide(plan.step(plan.tick()).tiles, platform, bulk)
         self._steps: dict[tuple[Tick, bool], Step] = {}
         self.end_tick = functools.cache(plan.end_tick)
         self.has_panels = self._tuning.has_panels
         self.layouts = [None if kind is Store.CARRY else self._tuning.layouts.get(x) for x, kind in plan.sizes]
-        rings = choose_rings(plan, *long_history)
+        rings = choose_rings(plan, *long_history, most_pulses)
         self.rings = {kept: ring for kept, ring in rings.items() if kept.value not in self._tuning.layouts}
         roots = [*plan.outputs, *(check.value for check in plan.checks)]
         self._read = [x for x in roots if not x.timed]

@@ -63,14 +63,14 @@ class RingRead(nodes.Node):
     ring: Ring
 
 
-def choose_rings(plan: Plan, smallest_bytes: int, fewest_pulses: int) -> dict[Kept, Ring]:
-    """The histories that are at least this large, and this many pulses long."""
+def choose_rings(plan: Plan, smallest_bytes: int, fewest_pulses: int, most_pulses: int) -> dict[Kept, Ring]:
+    """The histories that are at least this large, and this many pulses long, for steps of up to `most_pulses`."""
     rings = {}
     for kept, size in plan.sizes.items():
         if kept.kind is Store.HISTORY:
             x, rate = kept.value, plan.delays.rate(kept.value)
             if math.prod(x.sized(size)) * x.dtype.itemsize >= smallest_bytes and size >= fewest_pulses * rate:
-                rings[kept] = Ring(x.axes[0], size, MOST_PULSES * rate)
+                rings[kept] = Ring(x.axes[0], size, most_pulses * rate)
     return rings
 
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
 from pulsejax._define.arrays import along, where
-from pulsejax._runtime.compiled import Compiled, put, types_of
+from pulsejax._lower.program import State
+from pulsejax._runtime.engine import chunk_examples
+
+if TYPE_CHECKING:
+    from pulsejax._runtime.compiled import Compiled
 
 _ROWS, _SHARED = PartitionSpec("shard"), PartitionSpec()
 _SMALLEST_BULK = 4
@@ -28,7 +32,7 @@ class Batched:
     here, before any stream is open, and where that cannot be the program is given a copy.
     """
 
-    def __init__(self, compiled: Compiled, slots: int, devices: Sequence[Any]) -> None:
+    def __init__(self, compiled: "Compiled", slots: int, devices: Sequence[Any]) -> None:
         self._compiled, self.shards = compiled, len(devices)
         self._rows = -(-slots // self.shards)
         self._mesh = Mesh(np.array(devices), ("shard",))
@@ -53,9 +57,11 @@ class Batched:
     def state(self) -> list[Any]:
         return self._latest[0][0]
 
-    @property
-    def is_lost(self) -> bool:
-        return any(x.is_deleted() for x in self.state)
+    def recover(self) -> bool:
+        is_lost = any(x.is_deleted() for x in self.state)  # the device failed while it held the state
+        if is_lost:
+            self.clear()
+        return not is_lost
 
     def clear(self) -> None:
         blank = [np.zeros((self.shards * self._rows, *x.shape), x.dtype) for x in self._compiled.initial]
@@ -85,7 +91,7 @@ class Batched:
         return arrays if self.shards == 1 else jax.device_put(arrays, NamedSharding(self._mesh, _ROWS))
 
     def _compile_step(self, size: int) -> tuple[Any, list[Any]]:
-        stepper = self._compiled.bulk if size >= _SMALLEST_BULK else self._compiled.solo
+        stepper = self._compiled.bulk if size >= _SMALLEST_BULK else self._compiled.stepper
         in_place = size == self._rows  # a batch of every row needs no compacting
 
         def step(state: Any, passed: Any, index: Any, chunks: Any) -> Any:
@@ -109,7 +115,7 @@ class Batched:
         return self._compile(step, (_ROWS, _SHARED, _ROWS, _ROWS), examples, 0, options), passed
 
     def _blank_chunks(self, size: int) -> list[np.ndarray]:
-        return [np.zeros((self.shards * size, *x.shape), x.dtype) for x in self._compiled.chunk_examples(1)]
+        return [np.zeros((self.shards * size, *x.shape), x.dtype) for x in chunk_examples(self._compiled.planned, 1)]
 
     def _index(self, slots: Sequence[int], size: int) -> tuple[np.ndarray, list[int]]:
         """Each shard's rows for these slots, padded with a row that does not exist; and where each slot went."""
@@ -121,7 +127,6 @@ class Batched:
         return index, places
 
     def step(self, slots: Sequence[int], chunks: Sequence[Sequence[Any]]) -> tuple[list[int], list[Any], Any]:
-        """Give each slot one pulse. Returns each slot's place in the batched outputs and flags, and those."""
         busiest = len(slots) if self.shards == 1 else np.bincount(np.asarray(slots) % self.shards).max()
         size = next(size for size in self._steps if size >= busiest)
         (index, places), batch = self._index(slots, size), self._blank_chunks(size)
@@ -131,15 +136,28 @@ class Batched:
         _, results, flags = self._update(step, passed, *self._spread((index, batch)))
         return places, [y if y is None else np.array(y) for y in results], flags if flags is None else np.asarray(flags)
 
-    def read(self, slot: int) -> list[np.ndarray]:
+    def read(self, slot: int) -> State:
         index, (place,) = self._index([slot], 1)
-        return [np.array(np.asarray(x)[place]) for x in self._get(self.state, self._spread(index))]
+        rows = self._get(self.state, self._spread(index))
+        return self._compiled.packing.unpack([np.array(np.asarray(x)[place]) for x in rows])
 
-    def write(self, slot: int, packed: Sequence[np.ndarray]) -> None:
+    def write(self, slot: int, state: State) -> None:
+        packed = self._compiled.packing.pack(state)
         self._update(self._set, *self._spread((self._index([slot], 1)[0], self._spread_row(packed))))
 
     def _spread_row(self, packed: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.broadcast_to(x, (self.shards, *x.shape)) for x in packed]
+
+
+def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
+    """Weights on other devices. Between CPU devices NumPy's view shares their memory."""
+    on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
+    plain = [np.asarray(x) if on_cpu and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else x for x in arrays]
+    return jax.device_put(plain, sharding)
+
+
+def types_of(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
 
 def _gather(state: Sequence[Any], index: Any) -> list[Any]:

@@ -1,8 +1,8 @@
-"""A model's compiled steps for live use. State is packed into few buffers and updated in place."""
+"""The XLA engine: a model's compiled steps for live use. State is packed into few buffers and updated in place."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
-from pulsejax._errors import PulsifyError
-from pulsejax._lower.program import Program
+from pulsejax._lower.program import Program, State
 from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
 from pulsejax._lower.xla.options import cpu_options
-from pulsejax._runtime.ledger import Ledger
+from pulsejax._runtime.batched import Batched, put, types_of
+from pulsejax._runtime.engine import Batch, Engine, Results, chunk_examples
+from pulsejax._runtime.limits import size_in_bytes
 from pulsejax._runtime.packing import Packing
 from pulsejax._runtime.planned import Planned
 
 _BAKED_BYTES = 2**23  # weights up to this total become part of the program, smallest first
-
-Made = TypeVar("Made")
 
 
 class Stepper:
@@ -57,55 +56,40 @@ class Stepper:
         return cpu_options(program.lowered(program.plan.tick(width)), batch) if program.platform == "cpu" else {}
 
 
-def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
-    """Weights on other devices. Between CPU devices NumPy's view shares their memory."""
-    on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
-    plain = [np.asarray(x) if on_cpu and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else x for x in arrays]
-    return jax.device_put(plain, sharding)
+class Compiled(Engine):
+    name = "xla"
 
-
-class Compiled:
-    def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
-        if keys := [x for x in planned.plan.outputs if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)]:
-            raise PulsifyError(
-                f"an output has dtype {keys[0].dtype}, but a live stream returns NumPy arrays.",
-                lines=[keys[0].line],
-                advice="Return jax.random.key_data(key), or leave the key out.",
-            )
-        self.planned, self.originals = planned, originals
-        self._made: dict[Hashable, Any] = {}
+    def __init__(
+        self,
+        planned: Planned,
+        program: Program,
+        weights: Sequence[Any],
+        originals: Sequence[Any],
+        siblings: Callable[[str], Engine],
+    ) -> None:
+        super().__init__(planned, originals, siblings)
+        self.platform = program.platform
         example = jax.eval_shape(program.init, weights)
         self.packing = Packing(program, example)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), example)
-        first = jax.tree.map(np.asarray, jax.jit(program.init)(weights)) if planned.plan.lead_in else zeros
-        self.initial: list[np.ndarray] = self.packing.pack(first)
+        self.first = jax.tree.map(np.asarray, jax.jit(program.init)(weights)) if planned.plan.lead_in else zeros
+        self.initial: list[np.ndarray] = self.packing.pack(self.first)
         self.devices = [_compat.inline_cpu_device()] if program.platform == "cpu" else list(jnp.zeros(()).devices())
         self._sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
-        self.solo = Stepper(program, weights, self.packing)
-        self.passed = put(self.solo.passed, self._sharding)
+        self.stepper = Stepper(program, weights, self.packing)
+        self.passed = put(self.stepper.passed, self._sharding)
         self.backlog_width = min(widest(planned.plan), MOST_PULSES)
-
-    def once(self, name: Hashable, make: Callable[[], Made]) -> Made:
-        """What takes long to make is made by the first thread that asks, under the model's own settings."""
-        if name not in self._made:
-            with self.planned.compiling, self.planned.settings.live():
-                if name not in self._made:
-                    self._made[name] = make()
-        return self._made[name]
+        self.state_bytes, self.weight_bytes = size_in_bytes(self.initial), size_in_bytes(self.passed)
 
     @property
     def bulk(self) -> Stepper:
         """The lowering for batches with many rows."""
 
         def make() -> Stepper:
-            program = self.planned.program(self.solo.program.platform, True)
+            program = self.planned.program(self.stepper.program.platform, True)
             return Stepper(program, program.prepare(self.originals), self.packing)
 
-        return self.once("bulk", make) if self.solo.program.has_panels else self.solo
-
-    def chunk_examples(self, width: int) -> list[np.ndarray]:
-        length = width * self.planned.plan.pulse
-        return [np.zeros(port.sized(length), port.dtype) for port in self.planned.signature.ports]
+        return self.once("bulk", make) if self.stepper.program.has_panels else self.stepper
 
     def place(self, packed: Sequence[np.ndarray]) -> list[Any]:
         with self.planned.settings.live():
@@ -113,25 +97,50 @@ class Compiled:
 
     def _compile(self, fn: Callable[..., Any], width: int, *examples: Any, donated: Any = ()) -> Callable[..., Any]:
         jitted = jax.jit(fn, in_shardings=self._sharding, out_shardings=self._sharding, donate_argnums=donated)
-        return jitted.lower(*types_of((self.passed, self.initial, *examples))).compile(self.solo.options(width))
+        return jitted.lower(*types_of((self.passed, self.initial, *examples))).compile(self.stepper.options(width))
 
     def step(self, width: int) -> Callable[..., Any]:
-        step = functools.partial(self.solo.step, width)
-        return self.once(width, lambda: self._compile(step, width, *self.chunk_examples(width), donated=1))
+        return self._made.get(width) or self.once(width, lambda: self._compile_step(width))
+
+    def _compile_step(self, width: int) -> Callable[..., Any]:
+        step = functools.partial(self.stepper.step, width)
+        return self._compile(step, width, *chunk_examples(self.planned, width), donated=1)
 
     def end(self) -> Callable[..., Any]:
-        return self.once("end", lambda: self._compile(self.solo.end, 1, np.int32(0), *self.chunk_examples(1)))
+        return self.once(
+            "end", lambda: self._compile(self.stepper.end, 1, np.int32(0), *chunk_examples(self.planned, 1))
+        )
 
-    def close(self, ledger: Ledger, packed: Sequence[Any]) -> Any:
-        """The rest of the output of a stream that may end here. It changes nothing."""
-        with self.planned.settings.live():
-            if ledger.is_short:
-                with self.planned.settings.kept():
-                    return ledger.emit_offline(self.originals)
-            results, flags = self.end()(self.passed, packed, np.int32(ledger.waiting), *ledger.last_pulse())
-            self.planned.raise_for(int(flags))
-            return ledger.emit_end(results)
+    def solo(self, state: State) -> "CompiledSolo":
+        return CompiledSolo(self, state)
+
+    def batch(self, slots: int, devices: Sequence[Any]) -> Batch:
+        return Batched(self, slots, devices)
 
 
-def types_of(arrays: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+class CompiledSolo:
+    def __init__(self, compiled: Compiled, state: State) -> None:
+        self._compiled, self._settings = compiled, compiled.planned.settings
+        self._packed = compiled.place(compiled.initial if state is compiled.first else compiled.packing.pack(state))
+        self._only_summaries = all(out.axis is None for out in compiled.planned.outputs)
+
+    def step(self, width: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
+        if self._settings.suit_a_step():
+            return self._step(width, chunks)
+        with self._settings.live():
+            return self._step(width, chunks)
+
+    def _step(self, width: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
+        self._packed, results, flags = self._compiled.step(width)(self._compiled.passed, self._packed, *chunks)
+        if self._only_summaries:  # no output to wait for, and the caller may reuse its buffer
+            self._packed[0].block_until_ready()
+        return [y if y is None else np.array(y) for y in results], 0 if flags is None else int(np.asarray(flags))
+
+    def end(self, rest: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
+        with self._settings.live():
+            results, flags = self._compiled.end()(self._compiled.passed, self._packed, np.int32(rest), *chunks)
+            return [np.array(y) for y in results], int(flags)
+
+    def read(self) -> State:
+        with self._settings.live():
+            return self._compiled.packing.unpack([np.array(x) for x in self._packed])

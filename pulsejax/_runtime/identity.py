@@ -3,6 +3,7 @@
 Nothing here depends on how JAX spells a program, on the order of a plan's values, or on the lowering.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict
@@ -11,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pulsejax._lower.native.translate import Unsupported
 from pulsejax._runtime import trial
-from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.engine import Engine, environment
 from pulsejax._runtime.sketch import Sketch, as_bytes, distance, on_host, sketch
 from pulsejax._trace.graph import Graph
 from pulsejax._trace.run import is_key
-from pulsejax._version import __version__
 
 # Relative differences that count as rounding: under the versions and the platform of the saving, and under others.
 _WEIGHTS, _RESULTS = (1e-6, 1e-4), (1e-4, 1e-2)
@@ -55,16 +56,17 @@ class Mismatch(Exception):
     """Its text says what the other model has."""
 
 
-def identity(compiled: Compiled) -> Identity:
+def identity(engine: Engine) -> Identity:
     def make() -> Identity:
-        return _describe(compiled, trial.trial_length(compiled) if compiled.planned.takes_any_input else None)
+        return _describe(engine, trial.trial_length(engine) if engine.planned.takes_any_input else None)
 
-    return compiled.once("identity", make)
+    return engine.once("identity", make)
 
 
-def adopted(compiled: Compiled, theirs: Identity, read: Callable[[int, Any], Any]) -> tuple[Any, ...]:
+def adopted(engine: Engine, theirs: Identity, read: Callable[[int, Any], Any]) -> tuple[Any, ...]:
     """`state.buffers`, where `read(k, shapes)` gives their buffer `k`. Raises `Mismatch` for another model."""
-    ours = identity(compiled)
+    engine = _rounding_like(theirs, engine)
+    ours = identity(engine)
     if ours["inputs"] != theirs["inputs"]:
         raise Mismatch("other inputs or another pulse")
     if ours["outputs"] != theirs["outputs"]:
@@ -76,24 +78,33 @@ def adopted(compiled: Compiled, theirs: Identity, read: Callable[[int, Any], Any
     if not is_elsewhere and ours["program"] != theirs["program"]:
         raise Mismatch("another program")
     if (length := theirs["length"]) is not None and length != ours["length"]:
-        longest = max(ours["length"] or 0, trial.MOST_PULSES * compiled.planned.plan.pulse)
-        if length > longest or length != compiled.planned.length_near(length):
+        longest = max(ours["length"] or 0, trial.MOST_PULSES * engine.planned.plan.pulse)
+        if length > longest or length != engine.planned.length_near(length):
             raise Mismatch("other limits on the length")
-        with compiled.planned.settings.live():
-            ours = _describe(compiled, length)
-    floats = [v.dtype for eqn in compiled.planned.graph.walk() for v in eqn.outputs if _is_inexact(v.dtype)]
+        with engine.planned.settings.live():
+            ours = _describe(engine, length)
+    floats = [v.dtype for eqn in engine.planned.graph.walk() for v in eqn.outputs if _is_inexact(v.dtype)]
     tolerance = max([_tolerance(_RESULTS, is_elsewhere), *(2 * float(jnp.finfo(dtype).eps) for dtype in set(floats))])
-    for output, a, b in zip(compiled.planned.plan.outputs, ours["results"], theirs["results"], strict=False):
+    for output, a, b in zip(engine.planned.plan.outputs, ours["results"], theirs["results"], strict=False):
         may_tip = is_elsewhere and floats and not _is_inexact(output.dtype)
         if distance(a, b) > (_DECISIONS if may_tip else tolerance):
             raise Mismatch("other results on the same input")
     buffers = []
-    for k, shapes in enumerate(compiled.planned.plan.state_shapes.values()):
+    for k, shapes in enumerate(engine.planned.plan.state_shapes.values()):
         first, *others = (read(j, shapes) for j in _sources(k, ours["buffers"], theirs["buffers"], tolerance))
         if any(_bits(other) != _bits(first) for other in others):
             raise Mismatch("other buffers")
         buffers.append(first)
     return tuple(buffers)
+
+
+def _rounding_like(theirs: Identity, engine: Engine) -> Engine:
+    """The engine that made their trials, if it runs here, so that no more than its own rounding is let pass."""
+    for name, platform in ("native", "native"), ("xla", jax.default_backend()):
+        if theirs["environment"] == environment(platform):
+            with contextlib.suppress(Unsupported):
+                return engine.siblings(name)
+    return engine
 
 
 def _bits(buffer: Any) -> list[bytes]:
@@ -145,9 +156,9 @@ def _compare_weights(ours: Sequence[Weight], theirs: Sequence[Weight], tolerance
         raise Mismatch("other weights")
 
 
-def _describe(compiled: Compiled, length: int | None) -> Identity:
-    planned, plan = compiled.planned, compiled.planned.plan
-    trials = [] if length is None else trial.run_trials(compiled, length)
+def _describe(engine: Engine, length: int | None) -> Identity:
+    planned, plan = engine.planned, engine.planned.plan
+    trials = [] if length is None else trial.run_trials(engine, length)
     buffers = [
         Buffer(
             kind=kept.kind,
@@ -159,13 +170,13 @@ def _describe(compiled: Compiled, length: int | None) -> Identity:
         for k, (kept, shapes) in enumerate(plan.state_shapes.items())
     ]
     return Identity(
-        environment=f"pulsejax {__version__}, JAX {jax.__version__}, {compiled.solo.program.platform}",
+        environment=environment(engine.platform),
         inputs=[[port.axis, _type(port.dtype, port.sized(plan.pulse))] for port in planned.signature.ports],
         outputs=[
             [out.axis, out.rate, out.delay, _type(x.dtype, [n for n in x.shape if isinstance(n, int)])]
             for out, x in zip(planned.outputs, plan.outputs, strict=True)
         ],
-        weights=compiled.once("weights", lambda: list(_weights(planned.graph, compiled.originals))),
+        weights=engine.once("weights", lambda: list(_weights(planned.graph, engine.originals))),
         length=length,
         results=[sketch(ys, _FLOOR) for ys in zip(*(run.outputs for run in trials), strict=True)],
         program=None if trials else _program(planned.graph),

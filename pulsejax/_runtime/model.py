@@ -15,7 +15,7 @@ from pulsejax._errors import PulsifyError
 from pulsejax._explain import report
 from pulsejax._lower.program import Program, State
 from pulsejax._runtime import archive, exported, limits, saved
-from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.engines import Engines, obstacle
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.pool import Pool
 from pulsejax._runtime.stream import Stream
@@ -31,7 +31,7 @@ class Model:
     def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
         self._planned, self._program = planned, program
         self._weights, self._originals = list(weights), list(originals)
-        self._live: Compiled | None = None
+        self._live: Engines | None = None
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Planned, Program]]:
         return (self._weights, self._originals), (self._planned, self._program)
@@ -116,13 +116,18 @@ class Model:
         """A batch of states, in which the `rows` (a boolean mask) start a new stream. Pure."""
         return self.hold(state, self.init(), rows)
 
-    def stream(self, resume: archive.Path | None = None) -> Stream:
-        """A live stream, already compiled: a new one, or the one that `Stream.save` wrote to `resume`."""
-        return Stream(self._compiled, saved.start(self._compiled, resume))
+    def stream(self, resume: archive.Path | None = None, engine: str = "auto") -> Stream:
+        """A live stream, already compiled: a new one, or the one that `Stream.save` wrote to `resume`.
 
-    def pool(self, size: int, mesh: jax.sharding.Mesh | None = None) -> Pool:
+        `engine` is "native", "xla", or "auto" for the faster of those that can run this model.
+        """
+        chosen = self._engines.choose(engine)
+        return Stream(chosen, saved.start(chosen, resume))
+
+    def pool(self, size: int, mesh: jax.sharding.Mesh | None = None, engine: str = "auto") -> Pool:
         """Slots for `size` live streams, already compiled. With a `mesh` they are spread over its devices."""
-        return Pool(self._compiled, size, mesh)
+        size = limits.positive("size", size, limits.MOST_SLOTS)
+        return Pool(self._engines.choose(engine, size, mesh), size, mesh)
 
     def export(self, path: archive.Path, platform: str = "cpu") -> None:
         """Write `init`, `step`, `end`, the weights and the rates to one file that runs with JAX alone."""
@@ -134,10 +139,11 @@ class Model:
         planned = self._planned
         paths = jax.tree.leaves_with_path(planned.out_tree.unflatten(range(len(planned.outputs))))
         inputs = [(port.name, port.unit) for port in planned.signature.ports]
-        return report.explain(planned.plan, inputs, [jax.tree_util.keystr(path) for path, _ in paths], sample_rate)
+        outputs = [jax.tree_util.keystr(path) for path, _ in paths]
+        return report.explain(planned.plan, inputs, outputs, sample_rate, obstacle(planned, self._originals))
 
     @property
-    def _compiled(self) -> Compiled:
+    def _engines(self) -> Engines:
         placed = jax.device_put(np.zeros((), np.int32))  # under jit even this is traced, whatever the weights are
         if any(isinstance(x, jax.core.Tracer) for x in (placed, *self._weights, *self._originals)):
             raise PulsifyError("a live stream cannot start under jit, grad or vmap. Use init, step and end there.")
@@ -148,7 +154,7 @@ class Model:
             )
         if self._live is None:
             with self._planned.compiling, self._planned.settings.live():
-                self._live = self._live or Compiled(self._planned, self._program, self._weights, self._originals)
+                self._live = self._live or Engines(self._planned, self._program, self._weights, self._originals)
         return self._live
 
     def _as_bound(self) -> contextlib.AbstractContextManager[None]:

@@ -12,8 +12,7 @@ import jax
 
 from pulsejax._errors import PulsifyError
 from pulsejax._runtime import archive, limits, saved
-from pulsejax._runtime.batched import Batched
-from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.ledger import Ledger, Piece
 from pulsejax._runtime.stream import Stream
 
@@ -30,25 +29,29 @@ class Pool:
     exception, such as KeyboardInterrupt, can break only the streams that the call was given, and they then say so.
     """
 
-    def __init__(self, compiled: Compiled, size: int, mesh: jax.sharding.Mesh | None) -> None:
-        size = limits.positive("size", size, limits.MOST_SLOTS)
-        devices = compiled.devices if mesh is None else list(mesh.local_devices)
+    def __init__(self, engine: Engine, size: int, mesh: jax.sharding.Mesh | None) -> None:
+        devices = engine.devices if mesh is None else list(mesh.local_devices)
         if mesh is not None:  # each process serves the slots of its own devices
             owners = itertools.islice(itertools.cycle(mesh.devices.flat), size)
             size = sum(device in devices for device in owners)
             if not size:
                 raise PulsifyError("no slot of this pool lies on this process's devices. Make the pool larger.")
         rows = size if devices[0].platform == "cpu" else -(-size // len(devices))  # CPU devices share one memory
-        state = rows * limits.size_in_bytes(compiled.initial)
+        state = rows * engine.state_bytes
         limits.check_room(f"the state of {rows} streams", state, devices[0], "Make the pool smaller.")
-        self.size, self._compiled, self._settings = size, compiled, compiled.planned.settings
-        with compiled.planned.compiling, self._settings.live():
-            self._batched = Batched(compiled, size, devices)
-        compiled.end()  # compiled now, so that no close waits for it
+        self.size, self._engine, self._settings = size, engine, engine.planned.settings
+        with engine.planned.compiling, self._settings.live():
+            self._batched = engine.batch(size, devices)
+        engine.end()  # compiled now, so that no close waits for it
         self._open: dict[int, Tenant] = {}
         self._free: list[int] = []
         self._keys = itertools.count()
         self._lock = threading.RLock()
+
+    @property
+    def engine(self) -> str:
+        """What runs its steps: "native" or "xla"."""
+        return self._engine.name
 
     def __len__(self) -> int:
         return len(self._open)
@@ -62,22 +65,22 @@ class Pool:
         `resume` continues a saved stream, or takes over a live `Stream` of this model, which is then closed.
         """
         if isinstance(resume, Stream):
-            live, state = resume, resume._state
-            snapshot = saved.moved(resume._snapshot(), resume._compiled, self._compiled)
+            live, state = resume, resume._solo
+            snapshot = saved.moved(resume._snapshot(), resume._engine, self._engine)
         else:
-            live, state, snapshot = None, None, saved.start(self._compiled, resume)
+            live, state, snapshot = None, None, saved.start(self._engine, resume)
         key = -1
         try:
             with self._lock, self._settings.live():
                 key, slot = next(self._keys), self._take_slot()
-                self._batched.write(slot, snapshot.packed)
+                self._batched.write(slot, snapshot.state)
                 self._open[key] = Tenant(slot, snapshot.ledger)
                 if live is not None:
-                    live._state = None
+                    live._solo = None
                 return key
         except BaseException:  # the caller gets no key, so it keeps its stream
             if live is not None:
-                live._state = state
+                live._solo = state
             with self._lock:
                 self._open.pop(key, None)
             self._recover(())
@@ -120,7 +123,7 @@ class Pool:
     def _push_steady(self, ledgers: dict[int, Ledger], pieces: Mapping[int, Any]) -> dict[int, Any]:
         for ledger in ledgers.values():
             ledger.stepped += ledger.pulse
-        results, tree = self._step({key: (x,) for key, x in pieces.items()}), self._compiled.planned.out_tree
+        results, tree = self._step({key: (x,) for key, x in pieces.items()}), self._engine.planned.out_tree
         return {key: tree.unflatten(results[key]) if key in results else s.emit([], 0) for key, s in ledgers.items()}
 
     def _step(self, chunks: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
@@ -138,12 +141,10 @@ class Pool:
         """After an exception. The caller never got the frames of the streams that were `touched`."""
         for ledger in touched:
             ledger.broken = True
-        with self._lock:
-            if self._batched.is_lost:  # the device failed while it held the state
+        with self._lock, self._settings.live():
+            if not self._batched.recover():
                 for tenant in self._open.values():
                     tenant.ledger.broken = True
-                with self._settings.live():
-                    self._batched.clear()
 
     def close(self, key: int, check: bool = True) -> Any:
         """End a stream and free its slot. If it cannot end at this length it stays open; `detach` always frees it.
@@ -155,17 +156,17 @@ class Pool:
             with self._lock:
                 length = self._find(key).ledger.final_length()
                 if length == confirmed or not check:
-                    ledger, packed = self._snapshot(key)
-                    results = self._compiled.close(ledger, self._compiled.place(packed))
+                    ledger, state = self._snapshot(key)
+                    results = self._engine.close(ledger, self._engine.solo(state))
                     self._release(key)
                     return results
-            self._compiled.planned.confirm_stream(length)
+            self._engine.planned.confirm_stream(length)
             confirmed = length
 
     def detach(self, key: int) -> Stream:
         """Move a stream out of the pool, to go on alone."""
         with self._lock:
-            stream = Stream(self._compiled, self._snapshot(key))
+            stream = Stream(self._engine, self._snapshot(key))
             self._release(key)
             return stream
 
@@ -174,10 +175,10 @@ class Pool:
         with self._lock:
             self._find(key).ledger.check_whole()
             snapshot = self._snapshot(key)
-        saved.save(path, self._compiled, snapshot)
+        saved.save(path, self._engine, snapshot)
 
     def _accept(self, key: int, piece: Any) -> Piece:
-        several, ledger = self._compiled.planned.signature.arguments_streamed > 1, self._open[key].ledger
+        several, ledger = self._engine.planned.signature.arguments_streamed > 1, self._open[key].ledger
         try:
             return ledger.accept(tuple(piece) if several and isinstance(piece, (tuple, list)) else (piece,))
         except PulsifyError as error:

@@ -15,7 +15,7 @@ from pulsejax._errors import PulsifyError
 from pulsejax._lower.program import State
 from pulsejax._plan.plan import Plan
 from pulsejax._runtime import archive, version_1
-from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.identity import Identity, Mismatch, adopted, identity
 from pulsejax._runtime.ledger import Ledger
 from pulsejax._runtime.sketch import as_bytes
@@ -27,21 +27,21 @@ _LONGEST_DESCRIPTION = 2**25
 
 class Snapshot(NamedTuple):
     ledger: Ledger
-    packed: list[np.ndarray]
+    state: State  # of NumPy arrays
 
 
-def start(compiled: Compiled, resume: archive.Path | None) -> Snapshot:
+def start(engine: Engine, resume: archive.Path | None) -> Snapshot:
     if resume is not None and not isinstance(resume, (str, os.PathLike)):
         raise PulsifyError(f"resume takes the path of a saved stream, not {type(resume).__name__}.")
-    return Snapshot(Ledger(compiled.planned), compiled.initial) if resume is None else _load(resume, compiled)
+    return Snapshot(Ledger(engine.planned), engine.first) if resume is None else _load(resume, engine)
 
 
-def save(path: archive.Path, compiled: Compiled, snapshot: Snapshot) -> None:
-    ledger, state = snapshot.ledger, compiled.packing.unpack(snapshot.packed)
+def save(path: archive.Path, engine: Engine, snapshot: Snapshot) -> None:
+    ledger, state = snapshot.ledger, snapshot.state
     about = {
         "kind": _KIND,
         "version": _VERSION,
-        "model": identity(compiled),
+        "model": identity(engine),
         "pulses": ledger.stepped // ledger.pulse,
         "waiting": ledger.waiting,
         "flags": int(state.flags),
@@ -51,23 +51,23 @@ def save(path: archive.Path, compiled: Compiled, snapshot: Snapshot) -> None:
     archive.write(path, about, arrays)
 
 
-def moved(snapshot: Snapshot, origin: Compiled, compiled: Compiled) -> Snapshot:
+def moved(snapshot: Snapshot, origin: Engine, engine: Engine) -> Snapshot:
     """A live stream's state, for another binding of the same model."""
-    if origin is compiled:
+    if origin.siblings == engine.siblings:
         return snapshot
-    old, ledger = snapshot.ledger, Ledger(compiled.planned)
+    old, ledger = snapshot.ledger, Ledger(engine.planned)
     ledger.stepped, ledger.waiting, ledger.flags, ledger.pending = old.stepped, old.waiting, old.flags, old.pending
-    buffers = origin.packing.unpack(snapshot.packed).buffers
+    buffers = snapshot.state.buffers
     try:
-        return _snapshot(compiled, ledger, adopted(compiled, identity(origin), lambda k, _: buffers[k]))
+        return _snapshot(engine, ledger, adopted(engine, identity(origin), lambda k, _: buffers[k]))
     except Mismatch as mismatch:
         raise PulsifyError(f"this stream belongs to another model, with {mismatch}.") from None
 
 
-def _snapshot(compiled: Compiled, ledger: Ledger, buffers: tuple[Any, ...]) -> Snapshot:
-    compiled.planned.check_length(ledger.stepped + ledger.waiting, ended=False)
-    counters: list[Any] = [np.array(n, np.int32) for n in (_clock(compiled.planned.plan, ledger), ledger.flags)]
-    return Snapshot(ledger, compiled.packing.pack(State(counters[0], counters[1], buffers)))
+def _snapshot(engine: Engine, ledger: Ledger, buffers: tuple[Any, ...]) -> Snapshot:
+    engine.planned.check_length(ledger.stepped + ledger.waiting, ended=False)
+    counters: list[Any] = [np.array(n, np.int32) for n in (_clock(engine.planned.plan, ledger), ledger.flags)]
+    return Snapshot(ledger, State(counters[0], counters[1], buffers))
 
 
 def _clock(plan: Plan, ledger: Ledger) -> int:
@@ -78,14 +78,14 @@ def _clock(plan: Plan, ledger: Ledger) -> int:
     return pulses - cycles * cycle
 
 
-def _load(path: archive.Path, compiled: Compiled) -> Snapshot:
+def _load(path: archive.Path, engine: Engine) -> Snapshot:
     try:
         with open(path, "rb") as file:
             start = file.read(4)
             if not b"PK\x03\x04".startswith(start):
                 raise _refusal(path, "it is not a saved stream")
             with zipfile.ZipFile(file) as members:
-                return _read(path, members, compiled)
+                return _read(path, members, engine)
     except PulsifyError:
         raise
     except Mismatch as mismatch:
@@ -110,7 +110,7 @@ def _member(members: zipfile.ZipFile, name: str, most: int) -> np.ndarray:
     return array
 
 
-def _read(path: archive.Path, members: zipfile.ZipFile, compiled: Compiled) -> Snapshot:
+def _read(path: archive.Path, members: zipfile.ZipFile, engine: Engine) -> Snapshot:
     described = "about.npy" in members.namelist()
     about = json.loads(_member(members, "about", _LONGEST_DESCRIPTION).item()) if described else {}
     if about.get("kind") != _KIND:
@@ -126,23 +126,23 @@ def _read(path: archive.Path, members: zipfile.ZipFile, compiled: Compiled) -> S
         return array(f"buffer_{k}", shape, dtype)
 
     if about["version"] == 1:
-        with compiled.planned.settings.live():
-            buffers = version_1.read_buffers(compiled.planned, compiled.originals, about["fingerprint"], buffer)
+        with engine.planned.settings.live():
+            buffers = version_1.read_buffers(engine.planned, engine.originals, about["fingerprint"], buffer)
     else:
-        buffers = _read_buffers(compiled, about["model"], buffer)
-    ledger = Ledger(compiled.planned)
+        buffers = _read_buffers(engine, about["model"], buffer)
+    ledger = Ledger(engine.planned)
     ledger.stepped, ledger.waiting = int(about["pulses"]) * ledger.pulse, int(about["waiting"])
-    if ledger.stepped < 0 or not 0 <= ledger.waiting < max(ledger.pulse, compiled.planned.plan.domain.shortest):
+    if ledger.stepped < 0 or not 0 <= ledger.waiting < max(ledger.pulse, engine.planned.plan.domain.shortest):
         raise ValueError("its frame counts are impossible")
     ledger.pending = [
         array(f"input_{k}", port.sized(ledger.waiting), port.dtype) for k, port in enumerate(ledger.ports)
     ]
     ledger.flags = int(about["flags"])
-    return _snapshot(compiled, ledger, buffers)
+    return _snapshot(engine, ledger, buffers)
 
 
 def _read_buffers(
-    compiled: Compiled, theirs: Identity, read: Callable[[int, tuple[int, ...], np.dtype], np.ndarray]
+    engine: Engine, theirs: Identity, read: Callable[[int, tuple[int, ...], np.dtype], np.ndarray]
 ) -> tuple[Any, ...]:
     firsts = [0, *itertools.accumulate(len(buffer["arrays"]) for buffer in theirs["buffers"])]
 
@@ -150,4 +150,4 @@ def _read_buffers(
         leaves, tree = jax.tree.flatten(shapes)
         return jax.tree.unflatten(tree, [read(k, x.shape, x.dtype) for k, x in enumerate(leaves, firsts[source])])
 
-    return adopted(compiled, theirs, buffer)
+    return adopted(engine, theirs, buffer)

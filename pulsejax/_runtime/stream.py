@@ -1,26 +1,28 @@
 """One live stream."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any, NoReturn
-
-import numpy as np
 
 from pulsejax._errors import PulsifyError
 from pulsejax._runtime import archive, saved
-from pulsejax._runtime.compiled import Compiled
+from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.ledger import Piece
 
 
 class Stream:
     """Takes pieces of any size, and returns the frames that have become final. Use it from one thread at a time."""
 
-    def __init__(self, compiled: Compiled, snapshot: saved.Snapshot) -> None:
-        self._compiled, self._ledger, self._settings = compiled, snapshot.ledger, compiled.planned.settings
-        self._steps = {width: compiled.step(width) for width in (1, compiled.backlog_width)}
-        compiled.end()  # compiled now, so that close does not wait for it
-        self._only_summaries = all(out.axis is None for out in compiled.planned.outputs)
-        self._state: Any = compiled.place(snapshot.packed)
+    def __init__(self, engine: Engine, snapshot: saved.Snapshot) -> None:
+        self._engine, self._ledger, self._listed = engine, snapshot.ledger, engine.planned.out_tree.unflatten
+        for width in 1, engine.backlog_width:  # compiled now, so that no push waits, and no close
+            engine.step(width)
+        engine.end()
+        self._solo: Any = engine.solo(snapshot.state)
+
+    @property
+    def engine(self) -> str:
+        """What runs its steps: "native" or "xla"."""
+        return self._engine.name
 
     def push(self, *pieces: Any) -> Any:
         """Feed frames of each streamed argument, none included. A piece that is refused changes nothing.
@@ -28,38 +30,32 @@ class Stream:
         Any other exception, such as KeyboardInterrupt, may cost frames. Every later call then says so.
         """
         ledger, piece = self._ledger, None
-        if self._state is None or not ledger.is_steady(pieces):
+        if self._solo is None or not ledger.is_steady(pieces):
             self._check_open()
             piece = ledger.accept(pieces)
         try:
-            if self._settings.suit_a_step():
-                return self._advance(pieces, piece)
-            with self._settings.live():
-                return self._advance(pieces, piece)
+            if piece is not None:
+                return self._advance(piece)
+            ledger.stepped += ledger.pulse
+            results, flags = self._solo.step(1, pieces)
+            return self._fail(flags) if flags else self._listed(results)
         except BaseException:
             ledger.broken = not ledger.flags
             raise
 
-    def _advance(self, pieces: Sequence[Any], piece: Piece | None) -> Any:
-        compiled, ledger = self._compiled, self._ledger
-        if piece is None:
-            ledger.stepped += ledger.pulse
-            return compiled.planned.out_tree.unflatten(self._step(1, pieces))
+    def _advance(self, piece: Piece) -> Any:
+        ledger, widest = self._ledger, self._engine.backlog_width
         ledger.add(piece)
         since, steps = ledger.stepped, []
         while ready := ledger.ready:
-            width = compiled.backlog_width if ready >= compiled.backlog_width else 1
-            steps.append(self._step(width, ledger.take(width)))
+            width = widest if ready >= widest else 1
+            results, flags = self._solo.step(width, ledger.take(width))
+            steps.append(self._fail(flags) if flags else results)
         return ledger.emit(steps, since)
 
-    def _step(self, width: int, chunks: Sequence[Any]) -> list[Any]:
-        self._state, results, flags = self._steps[width](self._compiled.passed, self._state, *chunks)
-        if self._only_summaries:  # no output to wait for, and the caller may reuse its buffer
-            self._state[0].block_until_ready()
-        if flags is not None and (raised := int(np.asarray(flags))):
-            self._ledger.fail(raised)
-            self._compiled.planned.raise_for(raised)
-        return [y if y is None else np.array(y) for y in results]
+    def _fail(self, flags: int) -> Any:
+        self._ledger.fail(flags)
+        self._engine.planned.raise_for(flags)
 
     def close(self, check: bool = True) -> Any:
         """End the stream, and return the remaining frames and the outputs that have no time axis.
@@ -70,18 +66,18 @@ class Stream:
         self._check_open()
         length = self._ledger.final_length()
         if check:
-            self._compiled.planned.confirm_stream(length)
-        results = self._compiled.close(self._ledger, self._state)
-        self._state = None
+            self._engine.planned.confirm_stream(length)
+        results = self._engine.close(self._ledger, self._solo)
+        self._solo = None
         return results
 
     def save(self, path: archive.Path) -> None:
         """Write the stream's state for `model.stream(resume=path)`. The stream goes on."""
-        saved.save(path, self._compiled, self._snapshot())
+        saved.save(path, self._engine, self._snapshot())
 
     def __copy__(self) -> "Stream":
         """A stream with the same past, which goes on by itself."""
-        return Stream(self._compiled, self._snapshot())
+        return Stream(self._engine, self._snapshot())
 
     def __deepcopy__(self, memo: object) -> "Stream":
         return copy.copy(self)
@@ -92,9 +88,8 @@ class Stream:
     def _snapshot(self) -> saved.Snapshot:
         self._check_open()
         self._ledger.check_whole()
-        with self._settings.live():
-            return saved.Snapshot(copy.copy(self._ledger), [np.array(x) for x in self._state])
+        return saved.Snapshot(copy.copy(self._ledger), self._solo.read())
 
     def _check_open(self) -> None:
-        if self._state is None:
+        if self._solo is None:
             raise PulsifyError("this stream is closed. Start another with model.stream().")

@@ -1,5 +1,6 @@
 """The verdict on one program."""
 
+import itertools
 import traceback
 
 import jax
@@ -27,8 +28,8 @@ def _loss(outputs):
 class Trial:
     """Building one runs the program offline. `verdict` streams it."""
 
-    def __init__(self, program, offline, stream_options=None):
-        self.program, self.offline, self.stream_options = program, offline, stream_options or {}
+    def __init__(self, program, offline, engine=None):
+        self.program, self.offline, self.engine = program, offline, engine
         self.is_gradient = program.interface.startswith("grad")
         self.reference = jax.grad(lambda *args: _loss(offline(*args)), (0, 1)) if self.is_gradient else offline
         with program.configured():
@@ -64,20 +65,25 @@ class Trial:
     def _difference(self):
         if self.program.interface == "late clock":
             return self._late_difference()
-        for args, expected in reversed(list(zip(self.inputs, self.expected))):
-            found = _arrays(self._run(*args))
+        for (args, expected), engine in itertools.product(list(zip(self.inputs, self.expected))[::-1], self._engines()):
+            found = _arrays(self._run(engine, *args))
             if self.is_gradient:  # where offline has no derivative there is nothing to match
                 found = [np.where(np.isfinite(wanted), y, wanted) for y, wanted in zip(found, expected)]
             if wrong := difference(found, expected, self.reference, args):
-                return f"at length {len(args[1])}, {wrong}"
+                return f"at length {len(args[1])}{f' on {engine}' if engine else ''}, {wrong}"
         return self._missed_dependence() if self.program.checks_dependence and not self.is_gradient else None
 
-    def _run(self, w, *xs):
+    def _engines(self):
+        if self.program.interface != "stream":
+            return [None]
+        return [self.engine] if self.engine else self.model._engines.usable()
+
+    def _run(self, engine, w, *xs):
         interface, pulse = self.program.interface, self.program.pulse
         # `end` leaves inputs below min_length to the caller.
         can_step = len(xs[0]) >= self.model.min_length
         if interface == "stream":
-            return pushed(self.model, xs, **self.stream_options)
+            return pushed(self.model, xs, engine=engine)
         if interface == "steps" and can_step:
             return self._checked(*jax.jit(lambda model, xs: stepped(model, pulse, xs))(self.model, xs))
         if interface == "grad of steps" and can_step:

@@ -23,7 +23,7 @@ class Result(NamedTuple):
     cpu_seconds: float = 0.0
 
 
-def _serve(connection, xla_flags, kinds, stream_options):
+def _serve(connection, xla_flags, kinds, engine):
     os.environ["XLA_FLAGS"] = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")])
     # Only workers import JAX, once its flags are set and the pulsejax to test is chosen.
     from .check import Trial
@@ -39,7 +39,7 @@ def _serve(connection, xla_flags, kinds, stream_options):
         program, offline = draw(seed)
         connection.send(result := Result(seed, program.kind, str(program)))
         try:
-            trial = Trial(program, offline, stream_options)
+            trial = Trial(program, offline, engine)
         except Exception as error:
             verdict, detail = Verdict.NO_REFERENCE, f"{type(error).__name__}: {str(error)[:200]}"
         else:
@@ -49,8 +49,8 @@ def _serve(connection, xla_flags, kinds, stream_options):
 
 
 class Worker:
-    def __init__(self, patience, xla_flags, kinds, stream_options):
-        self._patience, self._arguments, self._process = patience, (xla_flags, kinds, stream_options), None
+    def __init__(self, patience, xla_flags, kinds, engine):
+        self._patience, self._arguments, self._process = patience, (xla_flags, kinds, engine), None
 
     def check(self, seed):
         """The seed's `Result`, or None if its program is of a kind that was not asked for."""

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from pulsejax._lower.native.views import Buffer, Shape
 from pulsejax._lower.native.weights import Weights, aligned_zeros, padded
 from pulsejax._trace.flatten import flatten
 from pulsejax._trace.graph import Graph, Var, follows_from, live
+from pulsejax._trace.run import Runner
 
 # Work on constants is done once, unless it only makes views of them.
 _VIEWS = {"broadcast_in_dim", "iota", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
@@ -80,6 +82,17 @@ def _folded(graph: Graph, target: Target) -> Graph:
     return dataclasses.replace(graph, eqns=live(rest, graph.outputs))
 
 
+def precomputed(fn: Callable[..., Sequence[Any]], constants: Sequence[Any]) -> Callable[[], list[Any]]:
+    """`fn(*constants)`, as a function to trace that only makes views of finished arrays, so that none is copied."""
+    graph = _folded(trace(fn, constants, []), machine.host())
+    return lambda: Runner().graph(graph, [])
+
+
+def check(graph: Graph) -> None:
+    """Raises `Unsupported` as `build` would, at a fraction of the cost."""
+    translate(Builder(machine.host()), graph, _ports(graph.inputs, ())[1])
+
+
 class Lowered(NamedTuple):
     """`types` are those of the arrays in the table: the inputs, and then the outputs that replace none."""
 
@@ -98,26 +111,31 @@ def _steps(graph: Graph, arrays: Sequence[Parts], updates: int, target: Target) 
     return passes.without_dead(passes.fused(passes.without_dead(steps), target))
 
 
+def _ports(ports: Sequence[Var], orders: Sequence[Sequence[int]]) -> tuple[list[ArrayType], list[Parts]]:
+    types, arrays = [], []
+    for x, order in itertools.zip_longest(ports, orders):
+        if not is_supported(x.dtype):
+            raise Unsupported(f"arrays of {x.dtype}")
+        types.append(ArrayType(tuple(shape_of(x)[axis] for axis in order or range(len(x.shape))), x.dtype))
+        dtype = part_dtype(x.dtype)
+        arrays.append(parts_of(Buffer(dtype, types[-1].nbytes // dtype.itemsize, is_external=True), x, order))
+    return types, arrays
+
+
 def lower(
     graph: Graph,
     target: Target,
     weights: Weights,
-    orders: Sequence[Sequence[int] | None] = (),
+    orders: Sequence[Sequence[int]] = (),
+    updates: int = 0,
     is_timed: bool = False,
 ) -> Lowered:
-    """The first inputs are state, one for each of `orders`, and the first outputs overwrite them.
+    """The first `updates` outputs overwrite the first inputs.
 
-    An order says how that array's axes lie in memory, outermost first.
+    `orders` say how the first inputs' axes lie in memory, outermost first. Other arrays are row-major.
     """
-    ports: list[Var] = [*graph.inputs, *graph.outputs[len(orders) :]]
-    if unknown := [x.dtype for x in ports if not is_supported(x.dtype)]:
-        raise Unsupported(f"arrays of {unknown[0]}")
-    types, arrays = [], []
-    for x, order in zip(ports, [*orders, *[None] * (len(ports) - len(orders))], strict=True):
-        types.append(ArrayType(tuple(shape_of(x)[axis] for axis in order or range(len(x.shape))), x.dtype))
-        dtype = part_dtype(x.dtype)
-        arrays.append(parts_of(Buffer(dtype, types[-1].nbytes // dtype.itemsize, is_external=True), x, order))
-    steps, externals = _steps(graph, arrays, len(orders), target), [parts[0].buffer for parts in arrays]
+    types, arrays = _ports([*graph.inputs, *graph.outputs[updates:]], orders)
+    steps, externals = _steps(graph, arrays, updates, target), [parts[0].buffer for parts in arrays]
     if is_timed:
         types.append(ArrayType((len(steps),), np.dtype(np.int64)))
         externals.append(Buffer(types[-1].dtype, len(steps), is_external=True))
@@ -152,10 +170,11 @@ class Executable:
 def build(
     graph: Graph,
     weights: Weights,
-    orders: Sequence[Sequence[int] | None] = (),
+    orders: Sequence[Sequence[int]] = (),
+    updates: int = 0,
     target: Target | None = None,
     is_timed: bool = False,
 ) -> Executable:
     """Raises `Unsupported`. `target` must be one that this machine can run."""
     target = target or machine.host()
-    return Executable(lower(_folded(graph, target), target, weights, orders, is_timed), target)
+    return Executable(lower(_folded(graph, target), target, weights, orders, updates, is_timed), target)

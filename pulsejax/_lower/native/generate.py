@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pulsejax._errors import Line
 from pulsejax._lower.native import scratch
 from pulsejax._lower.native.assembler import Function, Module, Value
 from pulsejax._lower.native.expressions import Apply, Const, Expr, Load, Reduce, nodes
@@ -30,8 +29,9 @@ class Part(NamedTuple):
     """One step at the top of the program, for reports. `cost` is the schedule's estimate, in issue slots."""
 
     description: str
-    line: Line | None
     cost: float
+    weight_bytes: int
+    is_reduction: bool
 
 
 class Code(NamedTuple):
@@ -96,8 +96,12 @@ class _Generator:
         if isinstance(step, Control):
             inner = [self._part(s) for block in step.blocks for s in block]
             rounds = f" {step.count} times" if isinstance(step, Repeat) else ""
-            line = next((part.line for part in inner if part.line), None)
-            return Part(f"{type(step).__name__.lower()}{rounds}: {len(inner)} steps", line, self._cost(step))
+            return Part(
+                f"{type(step).__name__.lower()}{rounds}: {len(inner)} steps",
+                self._cost(step),
+                sum(part.weight_bytes for part in inner),
+                False,
+            )
         plan, origin = self._plans[step], step.origin
         sums = zip(step.reductions, plan.sweeps, strict=True)
         description = " ".join(
@@ -107,7 +111,9 @@ class _Generator:
                 f"tile {list(plan.tile)} lanes {plan.lane_axis} stores {len(step.stores)}",
             ]
         )
-        return Part(description, origin.line if origin else None, plan.cost)
+        weights = {view for view in step.views if view.buffer.values is not None}
+        read = sum(min(view.footprint, view.buffer.size) * view.dtype.itemsize for view in weights)
+        return Part(description, plan.cost, read, bool(step.reductions))
 
     def _pointer(self, buffer: Buffer, offset: int = 0) -> str:
         fn, start = self._fn, offset * buffer.dtype.itemsize

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from pulsejax._errors import Line, PulsifyError, Reason
+from pulsejax._errors import PulsifyError, Reason
 from pulsejax._lower.native.builder import Builder
 from pulsejax._lower.native.expressions import BFLOAT16
 from pulsejax._lower.native.views import Buffer, View, constant, dense
@@ -23,10 +23,10 @@ GENERAL: dict[str, Callable[..., Sequence[Parts]]] = {}  # the same, for any dty
 class Unsupported(PulsifyError):
     """The native engine cannot run this. XLA can."""
 
-    def __init__(self, what: str, line: Line | None = None) -> None:
-        self.what = what
+    def __init__(self, what: str, eqn: Eqn | None = None) -> None:
+        self.what, self.eqn = what, eqn
         advice = 'Use engine="auto" or engine="xla".'
-        super().__init__(f"the native engine does not run {what}.", Reason.NO_RULE, [line], advice)
+        super().__init__(f"the native engine does not run {what}.", Reason.NO_RULE, [eqn.line] if eqn else [], advice)
 
 
 def rule(table: dict[str, Any], names: str) -> Callable[[Rule], Rule]:
@@ -72,7 +72,7 @@ def translate(b: Builder, graph: Graph, inputs: Sequence[Parts]) -> list[Parts]:
 
     for eqn in graph.eqns:
         if unknown := [x.dtype for x in (*eqn.inputs, *eqn.outputs) if not is_supported(x.dtype)]:
-            raise Unsupported(f"{eqn.name} on {unknown[0]}", eqn.line)
+            raise Unsupported(f"{eqn.name} on {unknown[0]}", eqn)
         b.origin = eqn
         known.update(zip(eqn.outputs, _results(b, eqn, [read(x) for x in eqn.inputs]), strict=True))
     return [read(x) for x in graph.outputs]
@@ -85,10 +85,10 @@ def _results(b: Builder, eqn: Eqn, args: list[Parts]) -> Sequence[Parts]:
         return GENERAL[eqn.name](b, eqn, *args)
     if any(x.dtype.kind == "c" for x in (*eqn.inputs, *eqn.outputs)):
         if eqn.name not in COMPLEX:
-            raise Unsupported(f"{eqn.name} on complex numbers", eqn.line)
+            raise Unsupported(f"{eqn.name} on complex numbers", eqn)
         return COMPLEX[eqn.name](b, eqn, *args)
     if eqn.name not in REAL:
-        raise Unsupported(eqn.name, eqn.line)
+        raise Unsupported(eqn.name, eqn)
     return [(x,) for x in real_results(b, eqn, [x for (x,) in args])]
 
 

@@ -137,7 +137,7 @@ _FORMULAS: dict[str, Callable[..., tuple[Expr, ...]]] = {
 def _pointwise(b: Builder, eqn: Eqn, *args: Parts) -> list[Parts]:
     formula, dtype = _FORMULAS[eqn.name], args[0][0].dtype
     if eqn.name in ("exp", "log", "pow") and not supports("sin", dtype):
-        raise Unsupported(f"{eqn.name} on {eqn.inputs[0].dtype}", eqn.line)
+        raise Unsupported(f"{eqn.name} on {eqn.inputs[0].dtype}", eqn)
     if eqn.name == "integer_pow":
         formula = functools.partial(formula, eqn.params["y"])
     return [b.map_all(formula, *flat(with_imaginary(tuple(b.convert(part, dtype) for part in x)) for x in args))]

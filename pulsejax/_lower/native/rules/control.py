@@ -1,17 +1,21 @@
 """Calls, branches and loops."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
+from pulsejax._lower.native.arithmetic import OPERATIONS
 from pulsejax._lower.native.builder import Builder, neutral
 from pulsejax._lower.native.expressions import BOOL, FLOAT32, HALVES, INT32, Expr, apply, where
 from pulsejax._lower.native.passes import in_place
-from pulsejax._lower.native.rules.windows import MONOIDS, reduced
+from pulsejax._lower.native.rules.windows import MONOIDS, reduced, windows
 from pulsejax._lower.native.steps import Switch, While
-from pulsejax._lower.native.translate import GENERAL, REAL, Parts, part_dtype, rule, shape_of, translate
+from pulsejax._lower.native.translate import GENERAL, REAL, Parts, Unsupported, part_dtype, rule, shape_of, translate
 from pulsejax._lower.native.views import View, fresh
 from pulsejax._trace.graph import Eqn, Var
 from pulsejax._trace.run import scan_parts
+
+_POINTWISE = {*OPERATIONS, "convert_element_type", "custom_jvp_call", "integer_pow", "select_n"}
 
 
 def flat(arrays: Iterable[Parts]) -> list[View]:
@@ -90,6 +94,28 @@ def _while(b: Builder, eqn: Eqn, *args: Parts) -> list[Parts]:
         _close_round(b, carry, [tuple(map(held, new, old)) for new, old in zip(results, carry, strict=True)])
     b.steps.append(While(goes_on, [test, body]))
     return carry
+
+
+@rule(REAL, "reduce reduce_window")
+def _fold(b: Builder, eqn: Eqn, *args: View) -> list[View]:
+    """The user's own function of scalars, applied to whole arrays once for each element of the window."""
+    count, shape, body = len(eqn.outputs), shape_of(eqn.outputs[0]), eqn.params["jaxpr"]
+    xs, starts = args[:count], args[count:]
+    if any(inner.name not in _POINTWISE or inner.outputs[0].shape for inner in body.walk()):
+        raise Unsupported(f"{eqn.name} with a function that is not pointwise", eqn)
+    if eqn.name == "reduce":
+        order = sorted(range(len(xs[0].shape)), key=lambda axis: axis in eqn.params["dimensions"])
+        spread = [x.transposed(order) for x in xs]
+    else:
+        spread = [windows(b, eqn, x, start) for x, start in zip(xs, starts, strict=True)]
+    depth = math.prod(spread[0].shape[len(shape) :])
+    rows = [_scanned(b, b.reshape(x, (*shape, depth)), len(shape), is_reversed=False) for x in spread]
+    totals = [b.copy(start.broadcast(shape)) for start in starts]
+    if depth:
+        with b.repeat(depth) as counter:
+            results = translate(b, body, [(x,) for x in (*totals, *(x.picked(-1, counter) for x in rows))])
+            b.assign(totals, [x.broadcast(shape) for x in flat(results)])
+    return totals
 
 
 def _logaddexp(x: Expr, y: Expr) -> Expr:

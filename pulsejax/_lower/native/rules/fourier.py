@@ -31,7 +31,7 @@ def _transform(b: Builder, eqn: Eqn, x: Parts, axis: int, sign: int, scale: floa
     factors = [k for k in range(2, n) if n % k == 0]
     if n <= _LARGEST_DIRECT or not factors:
         if n > _LARGEST_PRIME:
-            raise Unsupported(f"an FFT whose size has the prime factor {n}", eqn.line)
+            raise Unsupported(f"an FFT whose size has the prime factor {n}", eqn)
 
         def product(part: View, matrix: View) -> View:
             places = [len(shape) if a == axis else a for a in range(len(shape))]

@@ -117,7 +117,7 @@ def _gather(b: Builder, eqn: Eqn, x: View, indices: View) -> View:
 @rule(REAL, "scatter " + " ".join(_COMBINE))
 def _scatter(b: Builder, eqn: Eqn, x: View, indices: View, updates: View) -> View:
     if eqn.name == "scatter" and not _overwrites(eqn.params["update_jaxpr"]):
-        raise Unsupported("a scatter that applies a function", eqn.line)
+        raise Unsupported("a scatter that applies a function", eqn)
     if not updates.size:
         return x
     n, result = eqn.params["dimension_numbers"], b.clone(x)

@@ -16,7 +16,7 @@ def _operation(b: Builder, eqn: Eqn, *args: View) -> View:
     # A product may ask for a wider result, and a power may have a whole exponent.
     dtype = eqn.outputs[0].dtype if eqn.name in ("mul", "pow") else args[0].dtype
     if not arithmetic.supports(eqn.name, dtype):
-        raise Unsupported(f"{eqn.name} on {dtype}", eqn.line)
+        raise Unsupported(f"{eqn.name} on {dtype}", eqn)
     return b.map(lambda *xs: apply(eqn.name, *(x.to(dtype) for x in xs)), *args)
 
 
@@ -77,7 +77,7 @@ def _select(b: Builder, eqn: Eqn, *args: View) -> View:
 @rule(REAL, "reduce_precision")
 def _reduce_precision(b: Builder, eqn: Eqn, x: View) -> View:
     if x.dtype != FLOAT32:
-        raise Unsupported(f"reduce_precision on {x.dtype}", eqn.line)
+        raise Unsupported(f"reduce_precision on {x.dtype}", eqn)
     dropped, bias = 23 - eqn.params["mantissa_bits"], 2 ** (eqn.params["exponent_bits"] - 1) - 1
 
     def rounded(x: Expr) -> Expr:

@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pulsejax._lower.native.builder import Builder, neutral
@@ -25,10 +24,11 @@ def reduced(b: Builder, op: str, x: View, axes: Sequence[int]) -> View:
     return b.reduce(op, same, [x.transposed(order)], len(axes))
 
 
-def _factors(b: Builder, eqn: Eqn, *factors: View) -> list[View]:
+def _factors(b: Builder, eqn: Eqn, *factors: View) -> tuple[list[View], Callable[[Expr, Expr], Expr]]:
+    """The factors, and their product in the widest dtype. Weights are widened as they are read."""
     dtype = part_dtype(eqn.outputs[0].dtype)
-    widest = max([FLOAT32 if dtype in HALVES else dtype, *(x.dtype for x in factors)], key=lambda kind: kind.itemsize)
-    return [b.convert(x, widest) for x in factors]
+    wide = max([FLOAT32 if dtype in HALVES else dtype, *(x.dtype for x in factors)], key=lambda kind: kind.itemsize)
+    return [x if x.is_constant else b.convert(x, wide) for x in factors], lambda x, y: x.to(wide) * y.to(wide)
 
 
 def _result(b: Builder, eqn: Eqn, x: View) -> View:
@@ -44,8 +44,8 @@ def _reduce(b: Builder, eqn: Eqn, x: View) -> View:
 def _dot(b: Builder, eqn: Eqn, x: View, y: View) -> View:
     summed, batch = eqn.params["dimension_numbers"]
     shape = (*shape_of(eqn.outputs[0]), *(x.shape[axis] for axis in summed[0]))
-    operands, start = [], len(batch[0])
-    for side, factor in enumerate(_factors(b, eqn, x, y)):
+    (factors, times), operands, start = _factors(b, eqn, x, y), [], len(batch[0])
+    for side, factor in enumerate(factors):
         free = [axis for axis in range(len(factor.shape)) if axis not in (*summed[side], *batch[side])]
         places = [
             *range(len(batch[0])),
@@ -54,7 +54,7 @@ def _dot(b: Builder, eqn: Eqn, x: View, y: View) -> View:
         ]
         operands.append(factor.transposed([*batch[side], *free, *summed[side]]).broadcast(shape, places))
         start += len(free)
-    return _result(b, eqn, b.reduce("add", operator.mul, operands, len(summed[0])))
+    return _result(b, eqn, b.reduce("add", times, operands, len(summed[0])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,16 +79,22 @@ class _Slide:
         return range(first, last + 1) if first <= last else range(1)
 
 
-@rule(REAL, "reduce_window_sum reduce_window_max reduce_window_min")
-def _pool(b: Builder, eqn: Eqn, x: View) -> View:
-    op, p = MONOIDS[eqn.name.removeprefix("reduce_window_")], eqn.params
+def windows(b: Builder, eqn: Eqn, x: View, fill: View) -> View:
+    """The axes of a pooling's output, and then those of its window."""
+    p = eqn.params
     befores = [before for before, _ in p["padding"]]
     columns = p["window_dimensions"], p["window_strides"], p["window_dilation"], befores, p["base_dilation"]
     slides = [_Slide(*row) for row in zip(shape_of(eqn.outputs[0]), *columns, strict=True)]
-    x = b.pad(x, neutral(op, x.dtype), [slide.padding(n) for slide, n in zip(slides, x.shape, strict=True)])
+    x = b.pad(x, fill, [slide.padding(n) for slide, n in zip(slides, x.shape, strict=True)])
     outputs = [(slide.outputs, axis, slide.stride) for axis, slide in enumerate(slides)]
     taps = [(slide.taps, axis, slide.dilation) for axis, slide in enumerate(slides)]
-    return b.reduce(op, same, [x.walked(outputs + taps)], len(slides))
+    return x.walked(outputs + taps)
+
+
+@rule(REAL, "reduce_window_sum reduce_window_max reduce_window_min")
+def _pool(b: Builder, eqn: Eqn, x: View) -> View:
+    op = MONOIDS[eqn.name.removeprefix("reduce_window_")]
+    return b.reduce(op, same, [windows(b, eqn, x, neutral(op, x.dtype))], len(x.shape))
 
 
 class _Phases(NamedTuple):
@@ -108,9 +114,9 @@ def _phases(slide: _Slide) -> list[_Phases]:
 
 @rule(REAL, "conv_general_dilated")
 def _convolve(b: Builder, eqn: Eqn, x: View, kernel: View) -> View:
-    p, (x, kernel) = eqn.params, _factors(b, eqn, x, kernel)
+    p, ((x, kernel), times) = eqn.params, _factors(b, eqn, x, kernel)
     if p["batch_group_count"] != 1:
-        raise Unsupported("a convolution with batch groups", eqn.line)
+        raise Unsupported("a convolution with batch groups", eqn)
     x_order, kernel_order, out_order = p["dimension_numbers"]
     x, kernel = x.transposed(x_order), kernel.transposed(kernel_order)
     shape = [shape_of(eqn.outputs[0])[axis] for axis in out_order]
@@ -148,7 +154,7 @@ def _convolve(b: Builder, eqn: Eqn, x: View, kernel: View) -> View:
         windows = x.walked([*halves(of_x), (depth, 1, 1), *x_taps])
         starts = [0, 0, *(group.first_tap for group in chosen)]
         weights = kernel.walked([*halves(of_kernel), (depth, 1, 1), *kernel_taps], starts)
-        return b.reduce("add", operator.mul, [windows, weights], len(slides) + 1)
+        return b.reduce("add", times, [windows, weights], len(slides) + 1)
 
     parts = [part(chosen) for chosen in itertools.product(*phases)]
     for k in reversed(range(len(slides))):

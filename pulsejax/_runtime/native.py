@@ -1,0 +1,293 @@
+"""The native engine: a model's steps as machine code, on state in NumPy arrays."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pulsejax._ir.steps import Kept, Store
+from pulsejax._lower.native import executable
+from pulsejax._lower.native.executable import ArrayType, Executable, allocate
+from pulsejax._lower.native.translate import Unsupported
+from pulsejax._lower.native.weights import Weights, aligned_zeros
+from pulsejax._lower.program import Program, State
+from pulsejax._lower.rings import MOST_PULSES
+from pulsejax._lower.width import widest
+from pulsejax._runtime import limits
+from pulsejax._runtime.engine import Engine, Results, chunk_examples
+from pulsejax._runtime.planned import Planned
+from pulsejax._trace.graph import Graph
+
+_FLAGS = 1  # among the state's leaves
+_CACHED_BYTES = 2**20  # fewer weights than this stay in a core's cache from step to step
+_FEW_OPERATIONS = 100
+_RING_BYTES = 512
+_SHORT_VECTOR = 16
+# In the compiler's issue slots, of which a core has some 6,000 a microsecond.
+_CALL, _PER_WEIGHT_BYTE = 6_000, 0.25
+_XLA_CALL, _XLA_KERNEL, _XLA_SHARE, _XLA_SLOWDOWN = 50_000, 3_000, 400_000, 1.25
+_LARGEST_BATCH = 256
+
+
+def _types(tree: Any) -> list[ArrayType]:
+    return [ArrayType(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
+class Functions:
+    """The untuned program, as functions of the prepared weights and then of flat arrays, the state's first."""
+
+    def __init__(self, planned: Planned, originals: Sequence[Any]) -> None:
+        self._planned, self._originals, plan = planned, originals, planned.plan
+        # A wider step pays if it saves reading the weights again, or if it is quick to build and saves calls.
+        size = limits.size_in_bytes([*originals, *(v.constant for v in planned.graph.constants() if _is_array(v))])
+        pays = size >= _CACHED_BYTES or sum(1 for _ in planned.graph.walk()) <= _FEW_OPERATIONS
+        self.backlog_width = min(widest(plan), MOST_PULSES) if pays else 1
+        long_history = _RING_BYTES, max(self.backlog_width, 2)
+        self.program: Program = planned.program("native", False, long_history, self.backlog_width)
+        counter: Any = jax.ShapeDtypeStruct((), np.int32)
+        self.logical = State(counter, counter, tuple(plan.state_shapes.values()))
+        physical = jax.eval_shape(self.program.physical, self.logical)
+        self.tree: Any = jax.tree.structure(physical)
+        self.state = _types(physical)
+        buffers = zip(plan.sizes, physical.buffers, strict=True)
+        orders = [self._order(kept, x) for kept, buffer in buffers for x in jax.tree.leaves(buffer)]
+        self.orders = [(), (), *orders]
+
+    def _order(self, kept: Kept, x: ArrayType) -> tuple[int, ...]:
+        """Time goes outermost where a step has too few frames to fill vectors along it."""
+        axes = range(len(x.shape))
+        if kept.kind is Store.CARRY or not axes:
+            return tuple(axes)
+        time, rate = kept.value.axes[0], self._planned.plan.delays.rate(kept.value)
+        is_last = math.prod(x.shape[time + 1 :]) == 1
+        is_short = rate < min(math.prod(x.shape[:time]), _SHORT_VECTOR)
+        return (time, *(axis for axis in axes if axis != time)) if is_last and is_short else tuple(axes)
+
+    def step(self, width: int, weights: Sequence[Any], *arrays: Any) -> list[Any]:
+        state, chunks = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
+        return jax.tree.leaves(self.program.step(weights, state, chunks, width, guarded=False, on_rings=True))
+
+    def step_types(self, width: int) -> list[ArrayType]:
+        return self.state + _types(chunk_examples(self._planned, width))
+
+    def end(self, weights: Sequence[Any], *arrays: Any) -> list[Any]:
+        state, (*chunks, rest) = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
+        state, results = self.program.end(weights, self.program.logical(state), chunks, rest, guarded=False)
+        return [*results, state.flags]
+
+    def end_types(self) -> list[ArrayType]:
+        return [*self.step_types(1), ArrayType((), np.dtype(np.int32))]
+
+    def obstacle(self) -> Unsupported | None:
+        weights = _types(jax.eval_shape(self.program.prepare, self._originals))
+
+        def check(fn: Callable[..., list[Any]], types: list[ArrayType]) -> None:
+            flat = lambda *arrays: fn(arrays[: len(weights)], *arrays[len(weights) :])
+            executable.check(executable.trace(flat, [], weights + types))
+
+        try:
+            with self.blaming():
+                check(functools.partial(self.step, 1), self.step_types(1))
+                check(self.end, self.end_types())
+        except Unsupported as error:
+            return error
+        return None
+
+    @contextlib.contextmanager
+    def blaming(self) -> Iterator[None]:
+        """A step's equations are made by pulsejax, so the line is that of the user's first one like it."""
+        try:
+            yield
+        except Unsupported as error:
+            kind = lambda eqn: (eqn.name, [v.dtype for v in eqn.outputs])
+            alike = [eqn for eqn in self._planned.graph.walk() if error.eqn and kind(eqn) == kind(error.eqn)]
+            raise Unsupported(error.what, alike[0] if alike else None) from None
+
+
+def _is_array(v: Any) -> bool:
+    return isinstance(v.constant, (np.ndarray, jax.Array))
+
+
+class Native(Engine):
+    """Raises `Unsupported` for a model that it cannot run to the end."""
+
+    name = platform = "native"
+
+    def __init__(self, planned: Planned, originals: Sequence[Any], siblings: Callable[[str], Engine]) -> None:
+        super().__init__(planned, originals, siblings)
+        self.functions = functions = Functions(planned, originals)
+        self.backlog_width, self.devices = functions.backlog_width, jax.local_devices(backend="cpu")[:1]
+        self.state_bytes = limits.size_in_bytes(functions.state)
+        self.has_result = [out.axis is not None for out in planned.outputs]
+        self._packed = Weights()
+        try:
+            self._weights = executable.precomputed(lambda *arrays: functions.program.prepare(arrays), originals)
+        except Unsupported:  # such as a matrix inverse, or random weights: they are made once, so XLA will do
+            self._weights = functools.partial(list, functions.program.prepare(originals))
+        with functions.blaming():
+            self.weight_bytes = sum(part.weight_bytes for part in self.step(1).code.parts)
+            self.end()
+            self.first = self._first()
+
+    def _first(self) -> State:
+        logical = self.functions.logical
+        if not self.planned.plan.lead_in:
+            return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), logical)
+        graph = self._graph(lambda weights: jax.tree.leaves(self.functions.program.init(weights)), [])
+        return jax.tree.unflatten(jax.tree.structure(logical), executable.build(graph, self._packed)())
+
+    def _graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
+        return executable.trace(lambda *arrays: fn(self._weights(), *arrays), [], types)
+
+    def build_step(self, width: int, is_timed: bool = False) -> Executable:
+        functions = self.functions
+        graph = self._graph(functools.partial(functions.step, width), functions.step_types(width))
+        return executable.build(graph, self._packed, functions.orders, len(functions.state), is_timed=is_timed)
+
+    def step(self, width: int) -> Executable:
+        return self.once(width, lambda: self.build_step(width))
+
+    def end(self) -> Executable:
+        functions = self.functions
+        graph = lambda: self._graph(functions.end, functions.end_types())
+        return self.once("end", lambda: executable.build(graph(), self._packed, functions.orders))
+
+    def batched_step(self, size: int) -> Executable:
+        """Every array has a first axis of `size` streams."""
+        functions = self.functions
+
+        def step(weights: Sequence[Any], *arrays: Any) -> list[Any]:
+            return jax.vmap(functools.partial(functions.step, 1, weights))(*arrays)
+
+        def make() -> Executable:
+            graph = self._graph(step, [ArrayType((size, *x.shape), x.dtype) for x in functions.step_types(1)])
+            orders = [(0, *(axis + 1 for axis in order)) for order in functions.orders]
+            return executable.build(graph, self._packed, orders, len(orders))
+
+        return self.once(("batch", size), make)
+
+    def solo(self, state: State) -> "NativeSolo":
+        return NativeSolo(self, state)
+
+    def batch(self, slots: int, devices: Sequence[Any]) -> "NativeBatch":
+        return NativeBatch(self, slots)
+
+    def write(self, arrays: Sequence[np.ndarray], state: State) -> None:
+        leaves = jax.tree.leaves(self.functions.program.physical(state))
+        for array, x, order in zip(arrays, leaves, self.functions.orders, strict=True):
+            array[...] = x.transpose(order)
+
+    def read(self, arrays: Sequence[np.ndarray]) -> State:
+        functions = self.functions
+        leaves = [x.transpose(np.argsort(order)).copy() for x, order in zip(arrays, functions.orders, strict=True)]
+        return functions.program.logical(functions.tree.unflatten(leaves))
+
+    def largest_batch(self) -> int:
+        """Enough streams that a call, and reading the weights, take a twentieth of their time."""
+        shared, own = _CALL + _PER_WEIGHT_BYTE * self.weight_bytes, sum(part.cost for part in self.step(1).code.parts)
+        return min(1 << math.ceil(20 * shared / max(own, 1) - 1).bit_length(), _LARGEST_BATCH)
+
+    def is_outpaced(self, streams: int, cores: int) -> bool:
+        """Whether XLA should be faster. It is slower on one core, but spreads products of many rows over several."""
+        ours, theirs = 0.0, float(_XLA_CALL)
+        for part in self.step(1).code.parts:
+            cost = part.cost * streams
+            has_many_rows = part.is_reduction and cost > 2 * part.weight_bytes
+            threads = min(cores, max(cost / _XLA_SHARE, 1)) if has_many_rows else 1
+            ours, theirs = ours + cost, theirs + _XLA_KERNEL + _XLA_SLOWDOWN * cost / threads
+        return theirs < ours
+
+
+class NativeSolo:
+    """A push copies its input into arrays whose addresses the code already has, and its output out of others."""
+
+    def __init__(self, engine: Native, state: State) -> None:
+        self._engine, count = engine, len(engine.functions.state)
+        self._state = allocate(engine.step(1).types[:count])
+        if state is not engine.first or engine.planned.plan.lead_in:  # pages that are never written cost nothing
+            engine.write(self._state, state)
+        self._flags = self._state[_FLAGS] if engine.can_fail else None
+        self._calls = {1: self._bound(engine.step(1))}
+
+    def _bound(self, program: Executable) -> tuple[Callable[[], None], list[np.ndarray], list[np.ndarray | None]]:
+        others = allocate(program.types[len(self._state) :])
+        inputs, outputs = others[: program.inputs - len(self._state)], iter(others[program.inputs - len(self._state) :])
+        results = [next(outputs) if has_result else None for has_result in self._engine.has_result]
+        return program.bound(self._state + others), inputs, results
+
+    def step(self, width: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
+        if width not in self._calls:
+            self._calls[width] = self._bound(self._engine.step(width))
+        run, inputs, outputs = self._calls[width]
+        for k, chunk in enumerate(chunks):
+            inputs[k][...] = chunk
+        run()
+        return [y if y is None else y.copy() for y in outputs], 0 if self._flags is None else self._flags.item()
+
+    def end(self, rest: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
+        *results, flags = self._engine.end()(*self._state, *chunks, np.array(rest, np.int32))
+        return results, flags.item()
+
+    def read(self) -> State:
+        return self._engine.read(self._state)
+
+
+class NativeBatch:
+    """Each array has a row for every slot. Neighbouring slots are stepped where they lie, and others in a copy.
+
+    A step writes only the rows of the slots that it was given, so no exception can cost another stream anything.
+    """
+
+    def __init__(self, engine: Native, slots: int) -> None:
+        self._engine, self._count, self._inputs = engine, len(engine.functions.state), engine.step(1).inputs
+        largest = min(engine.largest_batch(), slots)
+        sizes = sorted({min(2**k, largest) for k in range(largest.bit_length() + 1)})
+        self._programs = {size: engine.step(1) if size == 1 else engine.batched_step(size) for size in sizes}
+        self._scratch = aligned_zeros(max(program.code.scratch_bytes for program in self._programs.values()))
+        self._rows, self._spare = (
+            allocate([ArrayType((rows, *x.shape), x.dtype) for x in engine.step(1).types]) for rows in (slots, largest)
+        )
+        self._calls: dict[tuple[int, int | None], Callable[[], None]] = {}
+
+    def _run(self, size: int, first: int | None) -> None:
+        """On the slots from `first`, or on the spare rows."""
+        if (size, first) not in self._calls:
+            arrays, start = (self._spare, 0) if first is None else (self._rows, first)
+            rows = [x[start, ...] if size == 1 else x[start : start + size] for x in arrays]
+            self._calls[size, first] = self._programs[size].bound(rows, self._scratch)
+        self._calls[size, first]()
+
+    def _advance(self, slots: list[int]) -> None:
+        size = next(size for size in self._programs if size >= len(slots))
+        if size == len(slots) == slots[-1] - slots[0] + 1:
+            self._run(size, slots[0])
+            return
+        filled = np.array(slots + slots[:1] * (size - len(slots)))  # a loop need not end on made-up rows
+        for rows, spare in zip(self._rows[: self._inputs], self._spare, strict=False):
+            rows.take(filled, 0, spare[:size], "clip")
+        self._run(size, None)
+        for rows, spare in zip(self._rows, self._spare, strict=True):
+            rows[filled[: len(slots)]] = spare[: len(slots)]
+
+    def step(self, slots: Sequence[int], chunks: Sequence[Sequence[Any]]) -> tuple[Sequence[int], Results, Any]:
+        index, ordered, largest = np.array(slots), sorted(slots), max(self._programs)
+        for rows, column in zip(self._rows[self._count : self._inputs], zip(*chunks, strict=True), strict=True):
+            rows[index] = column
+        for start in range(0, len(ordered), largest):
+            self._advance(ordered[start : start + largest])
+        outputs = iter(self._rows[self._inputs :])
+        results = [next(outputs)[index] if has_result else None for has_result in self._engine.has_result]
+        return range(len(slots)), results, self._rows[_FLAGS][index] if self._engine.can_fail else None
+
+    def read(self, slot: int) -> State:
+        return self._engine.read([x[slot, ...] for x in self._rows[: self._count]])
+
+    def write(self, slot: int, state: State) -> None:
+        self._engine.write([x[slot, ...] for x in self._rows[: self._count]], state)
+
+    def recover(self) -> bool:
+        return True
