@@ -44,7 +44,7 @@ CASES = {
     "linear resize up": (resized("linear", 6, 1), 2, 21, 1, 3, 2),
     "linear resize down": (resized("linear", 1, 2), 4, 22, 2, 1, 6),
     "nearest resize down": (resized("nearest", 1, 3), 3, 21, 3, 0, 0),
-    "reflection up to a multiple": (lambda x: structure.pad_to_a_multiple(x, 4, 2, "reflect"), 4, 21, 1, 0, 20),
+    "reflection up to a multiple": (lambda x: structure.pad_to_a_multiple(x, 4, 2, "reflect"), 4, 21, 1, 0, 12),
     "time in the batch": (lambda x: structure.time_in_the_batch(x, "convolution"), 1, 9, 1, 0, 0),
     "table by dynamic_slice": (relative_table, 4, 100, 1, 0, 4),
     "copies of the right context": (lambda x: structure.attention_to_copies(x, 4, 1, -1, "where"), 4, 23, 1, 4, 40),

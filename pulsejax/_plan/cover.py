@@ -18,7 +18,8 @@ def cover(tick: Tick, e: Size, given: Size, size: Size, reader: Value) -> list[S
     given = both(tick.given, given)
     moving = {atom for e in (tick.reached(Fraction(1)), tick.rest, T) for atom in leaves(e)}
     origin = substitute(e, {of_atom(atom): 0 for atom in leaves(e) - moving})
-    if not leaves(e - origin) & moving and (span := _around(e, origin, 1)):
+    # An axis that does not grow, such as the padding up to a multiple, may be far shorter than the tile.
+    if tick.rate(size) and not leaves(e - origin) & moving and (span := _around(e, origin, 1)):
         return [span]
     rates = (slope(eventually(e, tick.clock), tick.clock), tick.rate(size))
     bases = [tick.reached(rate) for rate in rates if rate is not None]
