@@ -28,6 +28,7 @@ def test_large_constants_narrow_dtypes_and_signed_zeros():
             (t(x) - 3).astype(jnp.uint32) < 5,
             lax.div(t(x), jnp.int32(LOWEST)) + (t(x) < HIGHEST),
             t(x) * 2_000_000_011 % 7,
+            (t(x, "f") + np.inf).astype(int),
             jnp.exp(1 / -t(x, "f")),
             jnp.signbit(jnp.pad(x, (2, 0), constant_values=-0.0)),
             jnp.arctan2(x * (t(x) > 3), -1.0) > 0,

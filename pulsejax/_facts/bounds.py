@@ -58,5 +58,5 @@ def float_bounds(value: Value, depth: int = _DEPTH) -> tuple[float, float]:
     if np.isnan(corners).any():
         return -INF, INF
     lo, hi = float(corners.min()), float(corners.max())
-    slack = 0 if math.isinf(hi - lo) or name not in ("add", "sub", "mul", "div") else 1e-6  # XLA may fuse or reorder
+    slack = 1e-6 if math.isfinite(hi - lo) and name in ("add", "sub", "mul", "div") else 0  # XLA may fuse or reorder
     return (lo - abs(lo) * slack, hi + abs(hi) * slack) if slack else (lo, hi)
