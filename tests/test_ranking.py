@@ -135,6 +135,7 @@ def test_a_first_key_behind_the_fill_is_flagged(fn, first):
     [
         (lambda x: (x @ x.T + jnp.where(window(*positions(x)), 0, -jnp.inf)).argmax(1), Reason.FUTURE, "only added"),
         (lambda x: lax.argmax(scores(x), 1, np.int8), Reason.NO_RULE, "overflows int8"),
+        (lambda x: lax.argmax(x, 0, np.int8), Reason.NO_RULE, "overflows int8"),
         (lambda x: scores(x).argmin(1), Reason.FUTURE, "argmin"),
         (lambda x: lax.top_k(scores(x, fill=0.0), 2), Reason.FUTURE, "top_k"),
         (lambda x: lax.top_k(x[:, 0], 2), Reason.FUTURE, "top_k along time"),

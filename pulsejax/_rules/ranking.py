@@ -40,10 +40,10 @@ def _argmax(b: Builder, eqn: Eqn, x: Value) -> Value:
     if isinstance(size := x.shape[axis], int):
         op = Map((reducing(x, [axis]),), traced(eqn))
         return b.add(op, out.shape, out.dtype, lambda value: Facts(integers.own_cell(value, (0, size - 1))))
+    if out.dtype.itemsize < 4:  # offline, ties go to the lowest index after it has wrapped around
+        raise b.refusal(f"{eqn.name} along time overflows {out.dtype}.", Reason.NO_RULE, "Ask for int32 indices.")
     if len(x.axes) == 1:
         return summary.position_of_best(b, eqn, x)
-    if out.dtype.itemsize < 4:  # offline, ties go to the lowest key after it has wrapped around
-        raise b.refusal(f"{eqn.name} over keys overflows {out.dtype}.", Reason.NO_RULE, "Ask for int32 indices.")
     _, keys = _over_keys(b, eqn, reducing(x, [axis]), 1)
     return keys
 
