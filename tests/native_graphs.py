@@ -54,7 +54,8 @@ def native(fn, *args, updates=0, target=None):
 
 
 def assert_matches(fn, *args, tolerance=1e-5, **options):
-    expected = jax.tree.leaves(jax.jit(fn)(*args))
+    with jax.default_device(jax.devices("cpu")[0]):  # a GPU orders NaN in its own way
+        expected = jax.tree.leaves(jax.jit(fn)(*args))
     for k, (found, wanted) in enumerate(zip(native(fn, *args, **options), map(np.asarray, expected), strict=True)):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), f"output {k}"
         if wanted.dtype.kind in "biu":

@@ -96,7 +96,7 @@ def test_weights_past_the_budget_for_copies_stay_as_they_are(monkeypatch):
         return jnp.inner(wide(x, 256), w)
 
     model = pulsify(fn, 4, in_axes=(None, 0)).bind(w, X)
-    assert any(x is model._originals[0] for x in model._weights)
+    assert any(x is model._originals[0] for x in Program(model._planned.plan, "cpu").prepare(model._originals))
     np.testing.assert_allclose(run(model.stream(engine="xla"), X, 4), fn(w, X), atol=1e-4)
     slope = jax.grad(lambda x: model.step(model.init(), x)[1].sum())(X[:4])
     np.testing.assert_allclose(slope, jax.grad(lambda x: fn(w, x).sum())(X[:4]), atol=1e-3)
