@@ -14,6 +14,7 @@ from pulsejax._plan.fills import check_fills
 from pulsejax._plan.plan import Plan, Schedule
 from pulsejax._plan.rows import check_rows
 from pulsejax._plan.storage import find_aliases, find_sizes
+from pulsejax._plan.uncomputed import check_uncomputed
 from pulsejax._plan.verify import verify
 from pulsejax._rules import rules
 from pulsejax._trace.domain import Domain, Limit
@@ -23,18 +24,31 @@ _INT32 = Limit("The function counts positions, which are int32.", None, "Close t
 
 
 def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, unit: int, may_cache: bool) -> Plan:
-    """The graph's inputs are the `weights` and then the streams. The first has `unit` frames for each unit of T."""
-    wary = Builder(graph, domain, weights, rules())
-    try:
-        return _passes(wary, graph, len(weights), pulse, unit, may_cache)
-    except PulsifyError as refusal:
-        if not wary.scope.went_without or refusal.reason is Reason.PULSE:
-            raise
-    return _passes(Builder(graph, domain, weights, rules(), trusting=True), graph, len(weights), pulse, unit, may_cache)
+    """The graph's inputs are the `weights` and then the streams. The first has `unit` frames for each unit of T.
+
+    What is refused as it is written is tried again: trusting facts that limit its length, and then with its sums over
+    the whole past as recurrences. The refusal is that of the last attempt, which got furthest.
+    """
+    trusting = factoring = False
+    while True:
+        b = Builder(graph, domain, weights, rules(), trusting)
+        b.factoring = factoring
+        try:
+            return _passes(b, graph, len(weights), pulse, unit, may_cache)
+        except PulsifyError as refusal:
+            if refusal.reason is Reason.PULSE:
+                raise
+            if b.scope.went_without and not trusting:
+                trusting = True
+            elif b.could_factor and not factoring:
+                trusting, factoring = False, True
+            else:
+                raise
 
 
 def _passes(b: Builder, graph: Graph, weights: int, pulse: int, unit: int, may_cache: bool) -> Plan:
     inputs, outputs = b.arguments[weights:], b.translate(graph, b.arguments)
+    check_uncomputed(b, outputs)
     checks = [*check_rows(b, outputs), *check_fills(b, outputs)]
     checks += [b.checks[x] for x in ancestors(outputs) if x in b.checks]
     roots = [*outputs, *(check.value for check in checks)]

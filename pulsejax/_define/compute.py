@@ -93,6 +93,7 @@ _SPELLINGS: dict[str, Callable[..., Array]] = {
     "reshape": lambda shape, dtype, x: lax.reshape(x, shape),
     "select_n": lambda shape, dtype, *xs: lax.select_n(*(spread(x, shape) for x in xs)),
     "slice": lambda shape, dtype, x, axis, start, stop, stride: lax.slice_in_dim(x, start, stop, stride, axis),
+    "take": lambda shape, dtype, x, index: jnp.ravel(x)[index],
     "tile": lambda shape, dtype, x, reps: jnp.tile(x, reps),
     "xor": lambda shape, dtype, a, b: lax.bitwise_xor(a, b),
 }

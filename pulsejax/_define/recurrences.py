@@ -9,12 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define import moments, totals
+from pulsejax._define import decay, moments, totals
 from pulsejax._define.arrays import Array, along, where
 from pulsejax._define.reductions import COMBINE, reduced
 from pulsejax._define.totals import Carry
 from pulsejax._ir.monoids import Monoid
-from pulsejax._ir.nodes import Accumulator, Advance, Best, Bins, Contract, Finish, Moments, Running, Scan, Total
+from pulsejax._ir.nodes import (
+    Accumulator,
+    Advance,
+    Best,
+    Bins,
+    Contract,
+    Decaying,
+    Finish,
+    Moments,
+    Running,
+    Scan,
+    Total,
+)
 from pulsejax._trace.graph import Graph, follows_from, subgraph
 from pulsejax._trace.run import Runner, is_key
 
@@ -46,6 +58,8 @@ def advance(node: Advance, frames: int, carry: Carry, real: Array, fresh: Array,
             _, updates, wanted, place, *others = operands
             place = jnp.where(along(real, axis, updates) & (wanted != 0), place, np.iinfo(np.int32).max)
             return ((getattr(carry[0].at[(place, *others)], combine.value)(updates, mode="drop"),),)
+        case Decaying():
+            return decay.advance(kind, carry, real, *operands)
         case Moments():
             return (moments.advance(kind, carry, real, *operands),)
 
@@ -59,6 +73,8 @@ def _start(kind: Accumulator, carry: Carry, operands: Sequence[Array]) -> Carry 
             return (operands[0],)
         case Moments():
             return moments.start(carry)
+        case Decaying():
+            return decay.start(kind, carry)
     if (identity := kind.monoid.identity(carry[0].dtype)) == 0:
         return None
     return jnp.full_like(carry[0], identity), *map(jnp.zeros_like, carry[1:])

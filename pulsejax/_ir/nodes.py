@@ -235,7 +235,30 @@ class Moments:
     masked: bool  # whether a weight of zero means that the frame is left out
 
 
-Accumulator: TypeAlias = Scan | Running | Total | Best | Bins | Moments
+class Role(enum.Enum):
+    """What an operand of a `Decaying` is. Operands of one role are multiplied, or if they are logarithms added."""
+
+    GAIN = enum.auto()
+    RATE = enum.auto()
+    KEY = enum.auto()
+    KEY_LOG = enum.auto()
+    QUERY = enum.auto()
+    QUERY_LOG = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Decaying:
+    """`state = gain * exp(rate) * state + key * exp(key_log)`, times `query * exp(query_log)`, over the `summed` axes.
+
+    A maximum has only the logarithms. Time comes first. A second result marks the frames that are out of range.
+    """
+
+    monoid: Monoid
+    roles: tuple[Role, ...]
+    summed: Axes
+
+
+Accumulator: TypeAlias = Scan | Running | Total | Best | Bins | Moments | Decaying
 
 
 @dataclasses.dataclass(frozen=True)

@@ -163,6 +163,25 @@ class Mix(Op):
     batch: int
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spectrum(Op):
+    """The Fourier transform of `kind` along time. Only its inverse reads it, so it never reaches a plan."""
+
+    kind: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segments(Op):
+    """A band of the sums or products of a stream's frames after `before`, up to the position on `axis`.
+
+    Only a decay reads it, so it never reaches a plan.
+    """
+
+    monoid: Monoid
+    axis: int
+    before: Size
+
+
 def _data_needs(data: IndexData, index: Shape, when: Size = 1) -> tuple[Need, ...]:
     return tuple(Need(x, tuple(0 if n == 1 else i for n, i in zip(x.shape, index, strict=True)), when) for _, x in data)
 

@@ -43,6 +43,9 @@ class Maker:
         ] = {}  # the sizes of axes on which streams follow each other, and of those streams
         self.twins: dict[Value, Value] = {}  # values on such axes, with the streams interleaved
         self.opened: dict[Value, Value] = {}  # calls that are kept whole, and the same arithmetic written out
+        self.uncomputed: dict[Value, tuple[Size, PulsifyError]] = {}  # where a value must not be read, and why
+        self.factoring = False  # whether reductions over the whole past become recurrences where they can
+        self.could_factor = False  # whether there was one to try
         self._weights = weights
         self._known: dict[Hashable, Any] = {}
 

@@ -167,12 +167,6 @@ def _order(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     )
 
 
-@rule("fft", "Streams within a frame. Along time it needs the whole future.")
-def _fft(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
-    axes = range(-len(eqn.params["fft_lengths"]), 0)
-    return off_time(b, eqn, [x], axes, "Cut the signal into frames first (an STFT), or filter with a convolution.")
-
-
 @rule("bitcast_convert_type", "Streams.")
 def _bitcast(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
     return off_time(b, eqn, [x], [], "")

@@ -16,7 +16,7 @@ from pulsejax._ir.steps import UNBOUNDED
 from pulsejax._ir.values import Case, Facts, Need, Value
 from pulsejax._plan import joined
 from pulsejax._plan.builder import Builder, Table
-from pulsejax._rules import moments, summary
+from pulsejax._rules import moments, separable, summary
 from pulsejax._rules.axes import broadcast, off_time, reshape, transpose
 from pulsejax._rules.movement import slice_axis
 from pulsejax._trace.graph import Eqn
@@ -115,6 +115,10 @@ def _over_keys(
     live, dropped = live_keys(b, monoid, needs)
     if not time_axes(shape) and greatest(KEY, both(live, ge(size - 1, KEY))) >= UNBOUNDED:
         return None
+    if not separable.relies_on_a_fill(needs, dropped):
+        whole = ops.reduction(monoid, node, needs, size, live, None)
+        if (y := separable.if_factoring(b, whole, shape, dtype)) is not None:
+            return y
     if monoid is Monoid.SUM and not all(case.exact for case in dropped):
         # An empty row is 0 / 0 throughout. Its own position joins the window, so that the NaN shows as offline.
         for own in (x for x, n in zip(coordinates(shape), shape, strict=True) if n is size):

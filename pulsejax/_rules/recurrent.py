@@ -12,6 +12,7 @@ from pulsejax._ir.nodes import Running, Scan
 from pulsejax._ir.values import Value
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._plan.maker import is_positive_zero
+from pulsejax._rules import separable
 from pulsejax._rules.axes import off_time
 from pulsejax._trace.graph import Eqn, follows_from, subgraph
 from pulsejax._trace.run import scan_parts
@@ -43,7 +44,8 @@ def _cumulative(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
         return off_time(b, eqn, [x], [], "")
     _check_forward(b, eqn)
     if len(x.axes) > 1:
-        raise b.refusal(f"{eqn.name} over attention scores.", Reason.NO_RULE, "Apply it to each sequence first.")
+        refusal = b.refusal(f"{eqn.name} over attention scores.", Reason.NO_RULE, "Apply it to each sequence first.")
+        return [separable.segments(b, monoid, x, axis, refusal)]
     carry = totals.carry_of(monoid, x.sized(1), x.dtype)
     return b.results(b.recur(Running(monoid, axis), [x], x.shape[axis], carry), eqn.outputs)
 

@@ -1,0 +1,150 @@
+"""A state that decays, takes in a key at every frame, and is read by a query."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pulsejax._define import totals
+from pulsejax._define.arrays import Array, along, where
+from pulsejax._define.totals import Carry
+from pulsejax._ir.monoids import Monoid
+from pulsejax._ir.nodes import Decaying, Role
+
+Operands: TypeAlias = dict[Role, list[Array]]
+
+_NEUTRAL = {Role.GAIN: 1, Role.KEY_LOG: -np.inf}  # for frames that do not exist; the others are zero
+# The shares of a float's exponent range that each side's factors may take. Together they leave room for a sum.
+_RANGE = {Role.QUERY: 0.37, Role.KEY: 0.55}
+_FAINTEST_KEY = -40  # as a logarithm. A key of zero keeps a finite weight, because it has a derivative.
+
+
+def carry_of(kind: Decaying, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[jax.ShapeDtypeStruct]:
+    """The state and what its rounding has lost. A sum with logarithmic keys is kept relative to their peak."""
+
+    def spanned(*roles: Role) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(s[1:] for s, role in zip(shapes, kind.roles, strict=True) if role in roles))
+
+    weights = Role.GAIN, Role.RATE, Role.KEY_LOG
+    carry = [jax.ShapeDtypeStruct(spanned(*weights, Role.KEY), dtype)] * 2
+    return [*carry, jax.ShapeDtypeStruct(spanned(*weights), jnp.finfo(dtype).dtype)] if _has_peak(kind) else carry
+
+
+def _has_peak(kind: Decaying) -> bool:
+    return kind.monoid is Monoid.SUM and Role.KEY_LOG in kind.roles
+
+
+def start(kind: Decaying, carry: Carry) -> Carry | None:
+    if kind.monoid is Monoid.MAX:
+        return jnp.full_like(carry[0], -np.inf), jnp.zeros_like(carry[1])
+    if _has_peak(kind):
+        return *map(jnp.zeros_like, carry[:2]), jnp.full_like(carry[2], jnp.finfo(carry[2].dtype).min)
+    return None
+
+
+def advance(kind: Decaying, carry: Carry, real: Array, *arrays: Array) -> tuple[Array, Array, Carry]:
+    """The result at each frame, whether that is out of range, and the new carry."""
+    operands: Operands = {role: [] for role in Role}
+    for role, x in zip(kind.roles, arrays, strict=True):
+        x = jnp.broadcast_to(x, (len(real), *x.shape[1:]))
+        operands[role].append(where(along(real, 0, x), x, _NEUTRAL.get(role, 0)))
+    if kind.monoid is Monoid.MAX:
+        y, carry = _maximum(carry, operands)
+        return y, _of_frames(jnp.isnan(y)), carry
+    y, carry = _sum(kind, carry, operands)
+    fault = _of_frames(~(abs(y) < np.inf))
+    for role, share in _RANGE.items():
+        if sizes := [jnp.maximum(_of_frames(abs(lax.stop_gradient(x))), 1) for x in operands[role]]:
+            fault |= _product(sizes) > float(jnp.finfo(y.dtype).max) ** share
+    return y, fault, carry
+
+
+def _of_frames(x: Array) -> Array:
+    return x.max(tuple(range(1, x.ndim)))
+
+
+def _product(factors: Sequence[Array]) -> Array:
+    return functools.reduce(jnp.multiply, factors)
+
+
+def _total(parts: Sequence[Array], like: Array) -> Array:
+    return functools.reduce(jnp.add, parts) if parts else jnp.zeros((len(like), *[1] * (like.ndim - 1)), like.dtype)
+
+
+def _frames(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
+    if len(jax.tree.leaves(xs)[0]) > 1:
+        return lax.scan(step, carry, xs)
+    carry, ys = step(carry, jax.tree.map(lambda x: x[0], xs))
+    return carry, jax.tree.map(lambda y: y[None], ys)
+
+
+def _maximum(carry: Carry, operands: Operands) -> tuple[Array, Carry]:
+    like = operands[Role.KEY_LOG][0]
+    rate, key, query = (_total(operands[role], like) for role in (Role.RATE, Role.KEY_LOG, Role.QUERY_LOG))
+
+    def step(old: Carry, frame: tuple[Array, Array]) -> tuple[Carry, Array]:
+        best, lost = totals.plus(Monoid.SUM, old, frame[0])
+        new = jnp.maximum(best, frame[1])
+        return (new, jnp.where(new == best, lost, 0)), new
+
+    carry, best = _frames(step, carry, (rate, key))
+    return best + query, carry
+
+
+def _relative_to_peak(peak: Array, operands: Operands, rate: Array) -> tuple[Array, Array, Array]:
+    """The peak at each frame, and relative to that the rate and the key's weight. Any peak gives the same sum."""
+    logs = _total(operands[Role.KEY_LOG], rate)
+    others = tuple(1 + axis for axis, n in enumerate(peak.shape) if n == 1)
+    size = _product([abs(x).max(others, keepdims=True) for x in operands[Role.KEY]])
+    heights = logs.real + jnp.clip(jnp.log(size), _FAINTEST_KEY, 0)
+    falls = _total([rate.real, *(jnp.log(abs(x)) for x in operands[Role.GAIN])], rate)
+
+    def step(old: Array, frame: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        new = jnp.maximum(jnp.maximum(old + frame[0], frame[1]), jnp.finfo(old.dtype).min)
+        return new, (new, old - new)
+
+    peaks, drops = _frames(step, lax.stop_gradient(peak), lax.stop_gradient((falls, heights)))[1]
+    return peaks, rate + drops.astype(rate.dtype), jnp.exp(logs - peaks.astype(rate.dtype))
+
+
+def _sum(kind: Decaying, carry: Carry, operands: Operands) -> tuple[Array, Carry]:
+    keys, queries, logs = operands[Role.KEY], operands[Role.QUERY], operands[Role.QUERY_LOG]
+    rate, rest = _total(operands[Role.RATE], keys[0]), ()
+    if _has_peak(kind):
+        peaks, rate, weight = _relative_to_peak(carry[2], operands, rate)
+        keys, logs, rest = [weight, *keys], [*logs, peaks.astype(rate.dtype)], (peaks[-1],)  # type: ignore[assignment]
+    queries = [*queries, jnp.exp(_total(logs, rate))] if logs else queries
+    has_rate = bool(operands[Role.RATE]) or _has_peak(kind)
+    decays = _decays(operands[Role.GAIN], rate if has_rate else None)
+
+    def step(old: Carry, frame: Any) -> tuple[Carry, Array]:
+        (state, lost), (decay, key, query) = old, frame
+        if decay:
+            kept, change = decay
+            state, lost = kept * state, (kept + change) * lost + change * state
+        added = _product(key) + lost
+        total = state + added
+        y = _product([*query, total]).sum(tuple(axis - 1 for axis in kind.summed))
+        return (total, lax.stop_gradient(added - (total - state))), y
+
+    state, y = _frames(step, carry[:2], (decays, keys, queries))
+    return y, (*state, *rest)
+
+
+def _decays(gains: Sequence[Array], rate: Array | None) -> tuple[Array, ...]:
+    """The decay as a sum of two. One near 1 is 1 and a small change, so that no rounding of it is compounded."""
+    if rate is None and not gains:
+        return ()
+    if rate is None:
+        whole = _product(gains)
+        change = whole - 1
+    else:
+        whole, change = jnp.exp(rate), jnp.expm1(rate)
+        if gains:
+            whole, change = whole * _product(gains), change + whole * (_product(gains) - 1)
+    is_near = abs(change) < 0.25
+    return jnp.where(is_near, 1, whole), jnp.where(is_near, change, 0)
