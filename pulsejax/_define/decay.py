@@ -56,9 +56,9 @@ def advance(kind: Decaying, carry: Carry, real: Array, *arrays: Array) -> tuple[
         y, carry = _maximum(carry, operands)
         return y, _of_frames(jnp.isnan(y)), carry
     y, carry = _sum(kind, carry, operands)
-    fault = _of_frames(~(abs(y) < np.inf))
+    fault = _of_frames(~(jnp.abs(y) < np.inf))
     for role, share in _RANGE.items():
-        if sizes := [jnp.maximum(_of_frames(abs(lax.stop_gradient(x))), 1) for x in operands[role]]:
+        if sizes := [jnp.maximum(_of_frames(jnp.abs(lax.stop_gradient(x))), 1) for x in operands[role]]:
             fault |= _product(sizes) > float(jnp.finfo(y.dtype).max) ** share
     return y, fault, carry
 
@@ -99,9 +99,9 @@ def _relative_to_peak(peak: Array, operands: Operands, rate: Array) -> tuple[Arr
     """The peak at each frame, and relative to that the rate and the key's weight. Any peak gives the same sum."""
     logs = _total(operands[Role.KEY_LOG], rate)
     others = tuple(1 + axis for axis, n in enumerate(peak.shape) if n == 1)
-    size = _product([abs(x).max(others, keepdims=True) for x in operands[Role.KEY]])
+    size = _product([jnp.abs(x).max(others, keepdims=True) for x in operands[Role.KEY]])
     heights = logs.real + jnp.clip(jnp.log(size), _FAINTEST_KEY, 0)
-    falls = _total([rate.real, *(jnp.log(abs(x)) for x in operands[Role.GAIN])], rate)
+    falls = _total([rate.real, *(jnp.log(jnp.abs(x)) for x in operands[Role.GAIN])], rate)
 
     def step(old: Array, frame: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         new = jnp.maximum(jnp.maximum(old + frame[0], frame[1]), jnp.finfo(old.dtype).min)
@@ -146,5 +146,5 @@ def _decays(gains: Sequence[Array], rate: Array | None) -> tuple[Array, ...]:
         whole, change = jnp.exp(rate), jnp.expm1(rate)
         if gains:
             whole, change = whole * _product(gains), change + whole * (_product(gains) - 1)
-    is_near = abs(change) < 0.25
+    is_near = jnp.abs(change) < 0.25
     return jnp.where(is_near, 1, whole), jnp.where(is_near, change, 0)

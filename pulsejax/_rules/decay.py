@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._define import decay
-from pulsejax._index.coords import Shape, T, coordinates
+from pulsejax._index.coords import Shape, T, coordinates, flat_index
 from pulsejax._index.expr import (
     Expr,
     Size,
@@ -53,7 +53,7 @@ def gathered(b: Maker, x: Value, shape: Shape, where: Sequence[Size]) -> Value:
         return b.view(x, shape, where, zeroed=True)
     grids = zip(coordinates(shape), np.indices(sizes, np.int32, sparse=True), strict=True)
     known = {u.atom: grid for u, grid in grids if isinstance(u, Expr)}
-    places = np.ravel_multi_index([np.broadcast_to(evaluate(e, known), sizes) for e in where] or [0], x.sized() or (1,))
+    places = evaluate(flat_index(where, x.shape), known)
     index = b.literal(np.broadcast_to(places, sizes).astype(np.int32))
     return b.add(Map((all_of(x), all_of(index)), made("take")), shape, x.dtype)
 
@@ -95,8 +95,9 @@ class Recurrent:
         self.places = dict(zip(variables, inner, strict=True))
         self.places |= {past.query: self.frame - self.ahead, KEY: self.frame - self.ahead - past.lag}
         on_query = [e for e in past.conditions if mentions(e, past.query)]
-        self.has_query = both(within(past.query, 0, queries), *on_query)
-        self.has_key = both(within(KEY, 0, past.size), *(e for e in past.conditions if e not in on_query))
+        on_key = [e for e in past.conditions if e not in on_query]
+        self.has_query = both(self.exists(past.query, queries), substitute(both(*on_query), self.places))
+        self.has_key = both(self.exists(KEY, past.size), substitute(both(*on_key), self.places))
         self.operands: list[tuple[Role, Value]] = []
 
     def result(self) -> Value:
@@ -135,17 +136,24 @@ class Recurrent:
         number = number if self.dtype.kind == "c" else number.real
         return self.b.literal(np.full((1,) * len(self.shape), number, self.dtype))
 
+    def exists(self, position: Size, size: Size) -> Size:
+        """In the operands' coordinates, where a key or a query may lie before the first."""
+        return within(substitute(position, self.places), 0, size)
+
+    def spanned(self, *forms: Size) -> Shape:
+        pairs = zip(coordinates(self.shape), self.shape, strict=True)
+        return tuple(n if any(mentions(e, x) for e in forms) else 1 for x, n in pairs)
+
     def placed(self, *forms: Size) -> tuple[Shape, Shape]:
         """The forms in the operands' coordinates, and the shape over which they vary."""
         where = tuple(simplify(substitute(e, self.places), self.b.given(self.shape)) for e in forms)
-        pairs = zip(coordinates(self.shape), self.shape, strict=True)
-        return where, tuple(n if any(mentions(e, x) for e in where) else 1 for x, n in pairs)
+        return where, self.spanned(*where)
 
     def only(self, condition: Size, x: Value, otherwise: float) -> Value:
-        (when,), shape = self.placed(condition)
+        when = simplify(condition, self.b.given(self.shape))
         if when == 1:
             return x
-        flags = self.b.computed(when, shape, bool)
+        flags = self.b.computed(when, self.spanned(when), bool)
         return self.b.pointwise("select_n", flags, self.scalar(otherwise), x, dtype=self.dtype)
 
     def array(self, x: Element | Size) -> Value:
@@ -195,7 +203,7 @@ class Recurrent:
         (axis,), b = run.frames.axes, self.b
         x = self.array(Element(run.frames, (*run.where[:axis], position, *run.where[axis + 1 :])))
         if identity:
-            return self.only(within(position, 0, run.frames.shape[axis]), x, identity)
+            return self.only(self.exists(position, run.frames.shape[axis]), x, identity)
         # The difference of two running sums is NaN from an infinite frame on.
         return x if run.total is None else b.pointwise("add", x, b.pointwise("sub", x, x))
 

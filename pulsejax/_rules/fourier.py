@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from pulsejax._errors import PulsifyError, Reason
+from pulsejax._errors import Reason
 from pulsejax._facts import masks
 from pulsejax._index.coords import Shape, coordinates, flat_index
 from pulsejax._index.expr import Size, both, bounds, either, ge, lt, mentions, substitute, unbounded
@@ -15,7 +15,7 @@ from pulsejax._index.solve import greatest, possible
 from pulsejax._ir import ops
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Contract, Convolution
-from pulsejax._ir.ops import KEY, Literal, Map, Spectrum, Taps, is_made_by
+from pulsejax._ir.ops import KEY, Literal, Spectrum, Taps, is_made_by
 from pulsejax._ir.steps import UNBOUNDED
 from pulsejax._ir.values import Need, Value, all_of, ancestors
 from pulsejax._plan.builder import Builder, Table

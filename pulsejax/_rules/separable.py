@@ -16,11 +16,10 @@ import jax.numpy as jnp
 from pulsejax._errors import PulsifyError
 from pulsejax._facts import masks
 from pulsejax._index.coords import Shape, T, at, coordinates, inside, time_axes
-from pulsejax._index.expr import INF, Size, both, either, ge, leaves, lt, mentions, of_atom
-from pulsejax._index.solve import greatest, least, possible
+from pulsejax._index.expr import INF, Size, both, either, ge, leaves, lt, of_atom
+from pulsejax._index.solve import greatest, least
 from pulsejax._ir import ops
 from pulsejax._ir.monoids import Monoid, is_float, is_inexact
-from pulsejax._ir.nodes import Contract, Fold
 from pulsejax._ir.ops import KEY
 from pulsejax._ir.steps import UNBOUNDED, frames_per_pulse
 from pulsejax._ir.values import Case, Need, Value, ancestors

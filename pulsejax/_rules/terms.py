@@ -267,7 +267,7 @@ class Expander:
         if name in ("neg", "real", "imag"):
             return [term.times(Term({"neg": -1, "real": 1, "imag": -1j}[name])) for term in self.terms(*first)]
         if name in _SUMS:
-            return self.sum(*(self.terms(x, where) for x, where, _ in needs), -1 if name == "sub" else 1)
+            return self.sum(self.terms(*first), self.terms(*needs[1][:2]), -1 if name == "sub" else 1)
         if name == "div":
             below = self.terms(*needs[1][:2])
             if len(below) != 1 or below[0].summed or (below[0].is_complex and not in_complex):
@@ -339,7 +339,7 @@ class Expander:
         name = "mul" if is_outer else primitive.name if primitive else ""
         if summed or any(is_complex(x) and not is_complex(value) for x in value.operands):
             raise Inseparable
-        signs = {"convert_element_type": [1], "neg": [-1], "sub": [1, -1], "complex": [1, 1j]}
+        signs: dict[str, list[complex]] = {"convert_element_type": [1], "neg": [-1], "sub": [1, -1], "complex": [1, 1j]}
         if name in signs or name in _SUMS:
             pairs = zip(needs, signs.get(name, [1, 1]), strict=True)
             return [log for (x, index, _), sign in pairs for log in _scaled(self.logs(x, index), sign)]
@@ -353,10 +353,9 @@ class Expander:
                 term, *others = self.terms(*fixed) or [Term(0)]
             except Inseparable:
                 continue
-            is_fixed = not (others or term.is_complex and not is_complex(fixed[0])) and not self.sides(
-                *(e for x in term.factors for e in x.where)
-            )
-            if is_fixed and not (term.logs or term.powers or term.summed) and (term.number or name == "mul"):
+            varies = term.logs or term.powers or self.sides(*(e for x in term.factors for e in x.where))
+            is_plain = not (others or term.summed) and (is_complex(fixed[0]) or not term.is_complex)
+            if is_plain and not varies and (term.number or name == "mul"):
                 term = _inverse(term) if name == "div" else term
                 return _scaled(self.logs(*varying), term.number, *term.factors) if term.number else []
         raise Inseparable

@@ -46,7 +46,7 @@ _FOUND_IN_THE_DATA = {
         "Mask with an infinite fill, and replace NaN scores with jnp.nan_to_num before the mask.",
     ),
     Flag.OUT_OF_RANGE: (
-        "on this data, a sum over time that was rearranged to stream is not finite, overflows, divides by zero or cancels.",
+        "on this data, a sum over time that was reordered to stream overflows, divides by zero, cancels or is NaN.",
         Reason.FUTURE,
         "Scale the signal towards 1, add an epsilon to the divisor, or compute it in a wider dtype.",
     ),

@@ -4,7 +4,7 @@ import random
 
 import jax
 
-from . import chains, corners, expressions, reductions
+from . import chains, corners, expressions, parallel, reductions
 
 # (kind, generator, share of the draws)
 _GENERATORS = [
@@ -15,6 +15,8 @@ _GENERATORS = [
     ("summaries", reductions.summaries, 13),
     ("rankings", reductions.rankings, 3),
     ("fills", reductions.fills, 6),
+    ("parallel", parallel.sums_over_the_past, 6),
+    ("parallel", parallel.convolutions_by_fft, 2),
     ("parameters", corners.parameters, 12),
     ("absent", corners.absent, 3),
     ("gradients", corners.gradients, 4),

@@ -1,0 +1,86 @@
+"""Programs in the parallel form of a recurrence: sums over the whole past, and convolutions by FFT."""
+
+from pulsejax import Reason
+
+from .data import EXTREMES, Data
+from .program import Program
+
+_SCORES = ["q @ k.T", "q @ k.T", "(q @ k.T) ** 2", "1 + q @ k.T / 4", "q[:, :1] * k[:, 1]", "jnp.exp(q) @ jnp.exp(k).T"]
+_EXPONENTS = [
+    *[
+        "-0.3 * gap",
+        "-abs(w[0, 0]) * abs(gap)",
+        "c[:, None] - c",
+        "(c - a)[:, None] - c",
+        "between",
+        "k[:, 0] - gap / 8",
+    ],
+    "c[:, None] - c + k[:, 0] - q[:, :1]",
+]
+_DECAYS = [
+    *["1", "0.9 ** gap", "w[0, 1] ** abs(gap)", "jnp.cos(0.7 * gap)", "0.8 ** (t[:, None] // 2 - t // 2)"],
+    *["jnp.cumprod(jnp.where(gap > 0, jnp.tanh(q[:, :1]), 1), 0)", "jnp.where(gap < 2, 3, 0.5)"],
+]
+_MASKS = [*["gap >= 0"] * 4, "gap > 0", "gap >= -2", "gap >= 3", "(gap >= 0) & d", "t[:, None] // 4 >= t // 4"]
+
+
+def sums_over_the_past(rng):
+    x = Data(rng.choice(["f32"] * 8 + ["bf16", "f16"]), rng.choice(["normal"] * 12 + ["positive", *EXTREMES]))
+    scores, exponent, mask = rng.choice(_SCORES), rng.choice(_EXPONENTS), rng.choice(_MASKS)
+    logits = f"jnp.where(seen, {exponent}, -inf)"
+    result = rng.choice(
+        [
+            f"jnp.where(seen, ({scores}) * {rng.choice(_DECAYS)}, 0) @ x",
+            f"((({scores}) * jnp.where(seen, {rng.choice(_DECAYS)}, 0))[..., None] * x).sum(1)",
+            f"(({scores}) * jnp.exp({logits})) @ x",
+            f"jax.nn.softmax({logits}) @ x",
+            f"{logits}.max(1)",
+        ]
+    )
+    lines = [
+        "t, q, k = jnp.arange(len(x)), x @ w.astype(x.dtype), x[:, ::-1]",
+        "gap, a = t[:, None] - t, jax.nn.log_sigmoid(q[:, 1])",
+        "c, between = jnp.cumsum(a), jnp.cumsum(jnp.where(gap > 0, a[:, None], 0), 0)",
+        f"seen = {mask}",
+        f"return {result}",
+    ]
+    has_empty_rows = "softmax" in result and mask in ("gap > 0", "gap >= 3", "(gap >= 0) & d")
+    program = Program(lines, x, Data("boolean") if mask.endswith("d") else None, pulse=rng.choice([1, 4]))
+    program.may_stop = not x.is_ordinary or has_empty_rows
+    program.is_differentiable = not has_empty_rows and not ("**" in result and "gap" in result) and "max" not in result
+    if x.dtype != "f32":
+        program.refusals |= {Reason.MEMORY, Reason.NO_RULE}
+    if ("between" in result or "cumprod" in result) and ("-2" in mask or "//" in mask):
+        program.refusals |= {Reason.MEMORY, Reason.NO_RULE}  # a window of segment sums is never computed
+    if "//" in mask:
+        program.pulse = 4
+    return program
+
+
+def convolutions_by_fft(rng):
+    kernel, is_any = rng.choice(
+        [
+            ("jnp.tile(w, (3, 1))[:5]", False),
+            ("w[0] * jnp.exp(-abs(w[1]) * t)", False),
+            ("w[0] ** t + jnp.cos(t) * 0.9 ** t", False),
+            ("(w[0] * jnp.exp((1j * w[1] - 0.1) * t)).imag", False),
+            ("jnp.tanh(w[0] * t) / (1 + t)", True),
+        ]
+    )
+    size = rng.choice(["2 * n + 4", "2 * n + 5", "3 * n + 4", "n + len(h) - 1", "n + len(h) - 2"])
+    forward, inverse = rng.choice([("rfft", "irfft"), ("fft", "ifft")])
+    lines = [
+        "n, t = len(x), jnp.arange(len(x))[:, None]",
+        f"h = {kernel}",
+        f"size = {size}",
+        f"spectrum = jnp.fft.{forward}(x, size, 0) * (jnp.fft.{forward}(h, size, 0){rng.choice(['', ' + w[1]'])})",
+        f"return jnp.fft.{inverse}(spectrum, size, 0)[:n].real",
+    ]
+    # A transform spreads one frame's NaN, and the rounding of a large one, over all of time. A stream does not.
+
+    x = Data("f32", rng.choice(["normal"] * 4 + ["offset", "large", "tiny", "constant"]))
+    program = Program(lines, x, max_length=64 if is_any else None, is_differentiable="**" not in kernel)
+    program.lengths = (rng.choice([23, 37]),)
+    if size.endswith("- 2"):
+        program.refusals.add(Reason.FUTURE)
+    return program
