@@ -85,11 +85,12 @@ LAYERS = {
     "linear attention": (linear_attention, 1, 0, 2 * (12 + 3)),
     "retention": (retention, 3, 0, 2 * 12),
     "gated per channel": (gated_per_channel, 2, 0, 2 * 12 + 3 + 3 + 4),
-    "rwkv": (rwkv, 2, 0, None),
+    "rwkv": (rwkv, 2, 0, 3 * (2 + 3 + 3) + 3 * 3),
     "mamba-2 by rows": (mamba2(by_rows), 4, 0, 2 * 12 + 12 + 1),
     "mamba-2 by differences": (mamba2(by_differences), 4, 0, 2 * 12 + 12 + 1),
     "looking ahead": (lambda w, x: jnp.tril(scores(w, x), 2) @ x, 2, 2, 2 * 12 + 2 * 3),
     "s4d": (s4d, 4, 0, 2 * 12),
+    "waves": (lambda w, x: jnp.tril(jnp.cos(w[0, 0] * gaps(x)) * jnp.sin(gaps(x) / 3)) @ x, 2, 0, 2 * 2 * 4),
     "fixed kernel": (lambda w, x: jax.scipy.signal.fftconvolve(x, w.T, "same", axes=0), 4, 1, 2 * 4),
 }
 

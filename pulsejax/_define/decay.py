@@ -17,7 +17,7 @@ from pulsejax._ir.nodes import Decaying, Role
 
 Operands: TypeAlias = dict[Role, list[Array]]
 
-_NEUTRAL = {Role.GAIN: 1, Role.KEY_LOG: -np.inf}  # for frames that do not exist; the others are zero
+_NEUTRAL = {Role.GAIN: 1, Role.KEY_LOG: -np.inf, Role.QUERY_LOG: -np.inf}  # where no frame is; others are zero
 # The shares of a float's exponent range that each side's factors may take. Together they leave room for a sum.
 _RANGE = {Role.QUERY: 0.37, Role.KEY: 0.55}
 _FAINTEST_KEY = -40  # as a logarithm. A key of zero keeps a finite weight, because it has a derivative.

@@ -14,12 +14,12 @@ from pulsejax._index.coords import T
 from pulsejax._index.expr import INF, evaluate, leaves
 from pulsejax._ir.nested import rewritten
 from pulsejax._ir.ops import Argument, Literal
-from pulsejax._ir.steps import Flag, Key, Read, Step, Store, Tick, Written
+from pulsejax._ir.steps import Flag, Kept, Key, Read, Step, Store, Tick, Written
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._lower import hoisting
 from pulsejax._lower.attention import nest_attention
 from pulsejax._lower.rings import MOST_PULSES, choose_rings, with_rings
-from pulsejax._lower.xla import forms, tuning
+from pulsejax._lower.xla import filters, forms, tuning
 from pulsejax._lower.xla.evaluate import Evaluator
 from pulsejax._plan.plan import Plan
 from pulsejax._plan.verify import verify_tiles
@@ -58,6 +58,12 @@ class Program:
         self.layouts = [None if kind is Store.CARRY else self._tuning.layouts.get(x) for x, kind in plan.sizes]
         rings = choose_rings(plan, *long_history, most_pulses)
         self.rings = {kept: ring for kept, ring in rings.items() if kept.value not in self._tuning.layouts}
+        self.memories = {  # physical state alone, after the plan's own
+            Kept(x, Store.CARRY): filters.memory_of(node.filter, x.operands[0])
+            for x, (node, _) in self._tuning.forms.items()
+            if isinstance(node, filters.Partitioned) and plan.delays.rate(x) % node.filter.block == 0
+        }
+        self.layouts += [None] * len(self.memories)
         roots = [*plan.outputs, *(check.value for check in plan.checks)]
         self._read = [x for x in roots if not x.timed]
         self._read += [x for value in plan.values if value.timed for x in self._tuning.constants_of(value)]
@@ -74,17 +80,24 @@ class Program:
                 verify_tiles(self.plan, tick, step.tiles)
             step = nest_attention(self.plan, step)
             tiles = rewritten(step.tiles, functools.partial(tuning.rewrite, tuning=self._tuning))
-            self._steps[tick, on_rings] = step._replace(tiles=with_rings(tiles, self.rings) if on_rings else tiles)
+            if on_rings:
+                tiles = dict(filters.with_memories(with_rings(tiles, self.rings), list(self.memories)))
+            self._steps[tick, on_rings] = step._replace(tiles=tiles)
         return self._steps[tick, on_rings]
 
     def physical(self, state: State) -> State:
         """The state as a live stream holds it. This and `logical` work on NumPy and on JAX arrays."""
         pairs = zip(self.plan.sizes, state.buffers, strict=True)
-        return state._replace(buffers=tuple(self.rings[k].filled(x) if k in self.rings else x for k, x in pairs))
+        buffers = [self.rings[k].filled(x) if k in self.rings else x for k, x in pairs]
+        memories = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), list(self.memories.values()))
+        return state._replace(buffers=(*buffers, *memories))
 
     def logical(self, state: State) -> State:
-        pairs = zip(self.plan.sizes, state.buffers, strict=True)
+        pairs = zip(self.plan.sizes, state.buffers, strict=False)
         return state._replace(buffers=tuple(self.rings[k].in_order(*x) if k in self.rings else x for k, x in pairs))
+
+    def held(self, on_rings: bool) -> list[Kept]:
+        return [*self.plan.sizes, *(self.memories if on_rings else ())]
 
     def prepare(self, arguments: Sequence[Any]) -> list[Any]:
         """Do all the work that depends on weights alone."""
@@ -145,7 +158,7 @@ class Program:
         else:
             horizon, cycle, _ = plan.clock
             clock = jnp.where(clock < horizon, clock, clock - -(-width // cycle) * cycle)
-        state = State(clock, flags, tuple(forms.in_order(evaluator[Written(kept)]) for kept in plan.sizes))
+        state = State(clock, flags, tuple(forms.in_order(evaluator[Written(kept)]) for kept in self.held(on_rings)))
         return state, [read and evaluator[read] for read in plan.step(tick).outputs]
 
     def end(
@@ -189,7 +202,7 @@ class Program:
         arrays = self._with_constants(dict(zip(self._constants, weights, strict=False)))
         if tick == plan.tick():  # what leads up to a hoisted tile is traced too, and dropped as dead code
             arrays.update(zip(self._static.stored, weights[len(self._constants) :], strict=True))
-        arrays.update(zip(plan.sizes, state.buffers, strict=True))
+        arrays.update(zip(self.held(on_rings), state.buffers, strict=True))
         arrays.update({plan.own(x, tick): chunk for x, chunk in zip(plan.inputs, chunks, strict=True)})
         scalars = {tick.clock.atom: state.clock} | dict.fromkeys(leaves(tick.rest), rest)
         evaluator = Evaluator(plan.delays, tick, arrays, scalars, guarded, active)

@@ -7,7 +7,7 @@ and exponentials of positions and of running sums are taken apart even then, so 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -253,10 +253,32 @@ class Expander:
         found = [Term(summed=summed)]
         for x, where, _ in needs:
             terms = self.terms(x, where)
-            if in_complex and not is_complex(x) and any(term.is_complex for term in terms):
-                raise Inseparable
-            found = _product(found, terms, in_complex)
+            # A product of real parts is not the real part of a product.
+            if not is_complex(x) and (in_complex or any(term.is_complex for term in found)):
+                terms = [half for term in terms for half in self._real_part(term)]
+            found = _product(found, terms)
         return found
+
+    def _real_part(self, term: Term) -> list[Term]:
+        """As half the term and half its conjugate."""
+        if not term.is_complex:
+            return [term]
+
+        def conjugate(x: Any) -> Any:
+            if isinstance(x, Run) and is_complex(x.frames):
+                raise Inseparable
+            if not (isinstance(x, Element) and is_complex(x.value)):
+                return x
+            return x._replace(value=self.b.once(("conj", x.value), lambda: self.b.pointwise("conj", x.value)))
+
+        half = term.times(Term(0.5))
+        other = half._replace(
+            number=half.number.conjugate(),
+            factors=tuple(map(conjugate, term.factors)),
+            powers=tuple(Power(conjugate(base), exponent) for base, exponent in term.powers),
+            logs=tuple(Log(n.conjugate(), conjugate(of), tuple(map(conjugate, scale))) for n, of, scale in term.logs),
+        )
+        return [half, other]
 
     def _arithmetic(self, name: str, power: int | None, needs: list[Need], in_complex: bool) -> list[Term]:
         first = needs[0][:2]
@@ -272,7 +294,7 @@ class Expander:
             below = self.terms(*needs[1][:2])
             if len(below) != 1 or below[0].summed or (below[0].is_complex and not in_complex):
                 raise Inseparable
-            return _product(self.terms(*first), [_inverse(below[0])], in_complex)
+            return _product(self.terms(*first), [_inverse(below[0])])
         if name == "pow":
             return self._power(self.leaf(*first), self.logs(*needs[1][:2]), in_complex)
         is_wave = name in ("cos", "sin")
@@ -390,8 +412,5 @@ def _few(terms: list[Term]) -> list[Term]:
     return terms
 
 
-def _product(left: Sequence[Term], right: Sequence[Term], in_complex: bool) -> list[Term]:
-    pairs = list(itertools.product(left, right))
-    if not in_complex and any(p.is_complex and q.is_complex for p, q in pairs):
-        raise Inseparable  # a product of real parts is not the real part of a product
-    return _few([p.times(q) for p, q in pairs])
+def _product(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
+    return _few([p.times(q) for p, q in itertools.product(left, right)])

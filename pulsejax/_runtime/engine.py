@@ -82,7 +82,7 @@ class Engine(abc.ABC):
 
     def close(self, ledger: Ledger, solo: Solo) -> Any:
         """The rest of the output of a stream that may end here. It changes nothing."""
-        if ledger.is_short:
+        if ledger.is_short or (ledger.ready and not ledger.stepped):  # or it resumed with its input held back
             with self.planned.settings.live(), self.planned.settings.kept():
                 return ledger.emit_offline(self.originals)
         results, flags = solo.end(ledger.waiting, ledger.last_pulse())

@@ -53,7 +53,7 @@ class Functions:
         physical = jax.eval_shape(self.program.physical, self.logical)
         self.tree: Any = jax.tree.structure(physical)
         self.state = _types(physical)
-        buffers = zip(plan.sizes, physical.buffers, strict=True)
+        buffers = zip(self.program.held(on_rings=True), physical.buffers, strict=True)
         orders = [self._order(kept, x) for kept, buffer in buffers for x in jax.tree.leaves(buffer)]
         self.orders = [(), (), *orders]
 

@@ -132,7 +132,9 @@ def _read(path: archive.Path, members: zipfile.ZipFile, engine: Engine) -> Snaps
         buffers = _read_buffers(engine, about["model"], buffer)
     ledger = Ledger(engine.planned)
     ledger.stepped, ledger.waiting = int(about["pulses"]) * ledger.pulse, int(about["waiting"])
-    if ledger.stepped < 0 or not 0 <= ledger.waiting < max(ledger.pulse, engine.planned.plan.domain.shortest):
+    # Before its first step, a stream waited for as long a min_length as the release that saved it had found.
+    most = max(ledger.pulse, engine.planned.plan.domain.shortest) if ledger.stepped else 2**31
+    if ledger.stepped < 0 or not 0 <= ledger.waiting < most:
         raise ValueError("its frame counts are impossible")
     ledger.pending = [
         array(f"input_{k}", port.sized(ledger.waiting), port.dtype) for k, port in enumerate(ledger.ports)

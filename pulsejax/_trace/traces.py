@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from pulsejax import _compat
-from pulsejax._errors import Line, PulsifyError, Reason
+from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.expr import INF
 from pulsejax._trace.flatten import flatten
 from pulsejax._trace.graph import Graph
 from pulsejax._trace.match import matches
 from pulsejax._trace.source import raising_line
-from pulsejax._trace.substitutes import SUBSTITUTES, lines_off_time, tree_lines
+from pulsejax._trace.substitutes import SUBSTITUTES, Choices, choices, choose
 
 # How many elements an array may have that NumPy builds at the input's length.
 ELEMENTS_TO_FIT = 2**20  # in the many traces that are merged
@@ -36,12 +36,12 @@ class Tracer:
 
     def __init__(self, fn: Callable[..., object], avals: Callable[[int], Sequence[jax.ShapeDtypeStruct]]) -> None:
         self._fn, self._avals = fn, avals
-        self.tree_lines: frozenset[Line] | None = None  # None until a merged graph has shown which axes are time
+        self.choices: Choices | None = None  # None until a merged graph has shown which axes are time
 
     def __call__(self, length: int) -> Graph | PulsifyError:
         """The graph at this length, or why the function does not run there."""
         try:
-            with _compat.substituted(SUBSTITUTES), tree_lines(self.tree_lines or frozenset()):
+            with _compat.substituted(SUBSTITUTES), choices(self.choices or Choices()):
                 jaxpr, captured, out_tree = _compat.trace(lambda *args: self._fn(*args), self._avals(length))
         except _compat.UnsupportedJax:
             raise
@@ -102,12 +102,12 @@ class Traces:
 
     def drop_needless_stand_ins(self, merged: Graph) -> bool:
         """Learn from the first merged graph where JAX's own functions will do. True if that voids the traces so far."""
-        if self._trace.tree_lines is not None:
+        if self._trace.choices is not None:
             return False
-        self._trace.tree_lines = lines_off_time(merged)
-        if self._trace.tree_lines:
+        self._trace.choices = choose(merged)
+        if any(self._trace.choices):
             self._results.clear()
-        return bool(self._trace.tree_lines)
+        return any(self._trace.choices)
 
     def unrolls(self) -> bool:
         """Whether the program grows with the length, as under a Python loop over time."""

@@ -17,6 +17,7 @@ from pulsejax._ir.monoids import Monoid, is_float
 from pulsejax._ir.nodes import Axes, Buffer, Capture, Contract, Fold, Node, OverKeys
 from pulsejax._lower import rings
 from pulsejax._lower.derivatives import DifferentiableRunner
+from pulsejax._lower.xla import filters
 from pulsejax._lower.xla.linear import Linear, Patches
 
 PANEL = 64  # columns that the matrix kernel holds in registers
@@ -134,6 +135,10 @@ def compute(node: Node, shape: tuple[int, ...], dtype: Any, inputs: Sequence[Any
             if isinstance(original, OverKeys):
                 return reductions.over_keys(original, inputs, inner)
             return inner(original, inputs)
+        case filters.KernelSpectra(found):
+            return filters.kernel_spectra(found, *inputs)
+        case filters.Partitioned(found):
+            return filters.partitioned(found, shape, inputs)
         case Doubling():
             return _doubling(node, *inputs)
         case TopOne(axis):

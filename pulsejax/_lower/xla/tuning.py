@@ -2,6 +2,7 @@
 
 `decide` looks at one ordinary step and chooses a form for each value. `rewrite` applies those to a step of any width.
 A GPU gains from fewer kernels, so it gets the merged products. Layouts and reductions are chosen for the CPU alone.
+Long filters save arithmetic itself, so the native engine gets those too.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from pulsejax._ir.monoids import REDUCTIONS, Monoid
 from pulsejax._ir.ops import Map, Sliding
 from pulsejax._ir.steps import Key, Read, Temporary, Tile, Tiles, Written
 from pulsejax._ir.values import Value, all_of
-from pulsejax._lower.xla import forms
+from pulsejax._lower.xla import filters, forms
 from pulsejax._lower.xla.forms import PANEL, PANEL_ROWS, Layout
 from pulsejax._lower.xla.linear import Dense, Linear, Patches, recognise
 
@@ -45,7 +46,7 @@ class Form(NamedTuple):
     """Another node for a value's own. With `weights`, those replace its last input."""
 
     node: nodes.Node
-    weights: Read | None = None
+    weights: tuple[Read, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Tuning:
         if value in self.shares:
             return [read.value for read in self.shares[value].weights]
         if value in self.forms and (weights := self.forms[value].weights):
-            return [weights.value]
+            return [read.value for read in weights]
         return [x for x in value.operands if not x.timed]
 
 
@@ -72,9 +73,9 @@ def decide(tiles: Tiles, platform: str, bulk: bool) -> Tuning:
     on_cpu, on_gpu = platform == "cpu", platform in ("gpu", "cuda")
     numbers = itertools.count(2**30)  # after every value of the plan
     siblings: dict[Hashable, dict[Read, Linear]] = {}
-    chosen: dict[Value, Form] = {}
+    chosen = _long_filters(tiles, numbers) if on_cpu or on_gpu or platform == "native" else {}
     layouts: dict[Value, nodes.Axes] = {}
-    seen = set()
+    seen = set(chosen)
     for key, tile in tiles.items() if on_cpu or on_gpu else ():
         if not (isinstance(key, Read) and key.value.data and _is_own(tile)) or key.value in seen:
             continue
@@ -83,7 +84,7 @@ def decide(tiles: Tiles, platform: str, bulk: bool) -> Tuning:
         if isinstance(linear, Patches) and linear.spec.feature_group_count > 1:
             if linear.depth == linear.count <= _MOST_SHIFTS:
                 matrix = _constant(forms.Weights((linear,), Layout.MATRIX), key.value.operands[1:], numbers)
-                chosen[key.value] = Form(forms.ShiftedSums(linear), matrix)
+                chosen[key.value] = Form(forms.ShiftedSums(linear), (matrix,))
         elif linear is not None and _rows(key, linear) * linear.depth <= LARGEST_PATCHES:
             # Merging saves a call, which only matters while the call is short.
             is_alone = linear.depth * linear.columns > _LARGEST_MERGED
@@ -113,7 +114,7 @@ def rewrite(tiles: Tiles, tuning: Tuning) -> dict[Key, Tile]:
                 found[products[name]] = Tile(forms.Product(share.linear, share.layout), (source, *share.weights))
             tile = Tile(forms.Columns(share.linear, share.start), (products[name],))
         elif _is_own(tile) and (form := tuning.forms.get(value)):
-            tile = Tile(form.node, (*tile.inputs[:-1], form.weights) if form.weights else tile.inputs)
+            tile = Tile(form.node, (*tile.inputs[:-1], *form.weights) if form.weights else tile.inputs)
         found[key] = tile
     return found
 
@@ -132,6 +133,17 @@ def _constant(node: forms.Weights, weights: Sequence[Value], numbers: Iterator[i
     shapes = {Layout.PANELS: (depth, PANEL), Layout.STACK: (columns // PANEL, depth, PANEL)}
     op, shape = Map(tuple(map(all_of, weights)), node), shapes.get(node.layout, (depth, columns))
     return Read(Value(op, shape, np.dtype(np.float32), next(numbers), None, timed=False, data=False))
+
+
+def _long_filters(tiles: Tiles, numbers: Iterator[int]) -> dict[Value, Form]:
+    chosen = {}
+    for key, tile in tiles.items():
+        if isinstance(key, Read) and key.value.data and (found := filters.recognise(key, tile)):
+            kernel = key.value.operands[1]
+            op, shape = Map((all_of(kernel),), filters.KernelSpectra(found)), filters.spectra_shape(found, kernel)
+            spectra = Value(op, shape, kernel.dtype, next(numbers), None, timed=False, data=False)
+            chosen[key.value] = Form(filters.Partitioned(found), (Read(kernel), Read(spectra)))
+    return chosen
 
 
 def _shares(groups: Sequence[Mapping[Read, Linear]], bulk: bool, numbers: Iterator[int]) -> dict[Value, Share]:
