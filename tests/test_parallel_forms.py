@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import retention as example
 from checks import assert_streams
 from layers import normal, state_elements
 
@@ -85,7 +86,7 @@ LAYERS = {
     "linear attention": (linear_attention, 1, 0, 2 * (12 + 3)),
     "retention": (retention, 3, 0, 2 * 12),
     "gated per channel": (gated_per_channel, 2, 0, 2 * 12 + 3 + 3 + 4),
-    "rwkv": (rwkv, 2, 0, 3 * (2 + 3 + 3) + 3 * 3),
+    "rwkv": (rwkv, 2, 0, 3 * (2 + 3 + 3) + 2 * 3),
     "mamba-2 by rows": (mamba2(by_rows), 4, 0, 2 * 12 + 12 + 1),
     "mamba-2 by differences": (mamba2(by_differences), 4, 0, 2 * 12 + 12 + 1),
     "looking ahead": (lambda w, x: jnp.tril(scores(w, x), 2) @ x, 2, 2, 2 * 12 + 2 * 3),
@@ -159,3 +160,10 @@ def test_ten_million_frames_lose_no_accuracy():
     wide = np.maximum(rates.astype(float), 1e-30)
     np.testing.assert_allclose(lasts, [0.1 * np.expm1(-wide * 1e7) / np.expm1(-wide)] * 2, rtol=2e-6)
     assert state.flags == 0
+
+
+def test_the_example_agrees_with_both_forms_in_flat_memory(capsys):
+    example.main(["--pushes", "40"])
+    state, _, _, *differences = capsys.readouterr().out.splitlines()
+    assert state.startswith(f"state: {2 * 2 * 4 * 16 * 16 * 4:,} bytes")
+    assert [float(line.split()[-1]) < 1e-4 for line in differences] == [True, True]

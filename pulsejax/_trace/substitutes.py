@@ -21,7 +21,7 @@ from pulsejax._trace.source import calling_line
 _TREE_SCAN = inspect.unwrap(lax.associative_scan)
 _ARRAY = jnp.array
 _STAND_IN = "associative_scan_by_counter"
-_CONVOLVE = jnp.convolve
+_CONVOLVE: Callable[..., jax.Array] = jnp.convolve
 _IN_ORDER = "convolve_in_order"
 
 

@@ -97,19 +97,19 @@ def with_memories(tiles: Tiles, memories: Sequence[Kept]) -> Tiles:
     return found
 
 
-def _transformed(x: Array) -> Array:
+def _transformed(x: Array) -> jax.Array:
     spectrum = jnp.fft.rfft(x)
     return jnp.stack([spectrum.real, spectrum.imag])
 
 
-def kernel_spectra(found: Filter, kernel: Array) -> Array:
+def kernel_spectra(found: Filter, kernel: jax.Array) -> Array:
     spec, block = found.spec, found.block
     w = lax.transpose(kernel, spec.dimension_numbers.rhs_spec)[..., found.tail : -block]
     w = w.reshape(spec.feature_group_count, -1, w.shape[1], found.parts, block)
     return _transformed(window(jnp.moveaxis(w[..., ::-1], 3, 0), 4, 0, 2 * block))
 
 
-def _input_spectra(found: Filter, x: Array, first: int, count: int) -> Array:
+def _input_spectra(found: Filter, x: Array, first: int, count: int) -> jax.Array:
     """Of `count` overlapping pairs of blocks of `x[batch, group, input, time]`."""
     block = found.block
     blocks = window(x, 3, found.tail - 1 + first * block, (count + 1) * block)
@@ -119,8 +119,8 @@ def _input_spectra(found: Filter, x: Array, first: int, count: int) -> Array:
 
 def _directly(spec: Convolution, x: Array, kernel: Array, start: int, taps: int, frames: int) -> Array:
     lhs, rhs, _ = spec.dimension_numbers
-    parts = window(x, lhs[2], start, frames + taps - 1), window(kernel, rhs[2], start, taps)
-    return lax.conv_general_dilated(*parts, **vars(spec))
+    x, kernel = window(x, lhs[2], start, frames + taps - 1), window(kernel, rhs[2], start, taps)
+    return lax.conv_general_dilated(jnp.asarray(x), jnp.asarray(kernel), **vars(spec))
 
 
 def partitioned(found: Filter, shape: tuple[int, ...], inputs: Sequence[Any]) -> Any:
