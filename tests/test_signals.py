@@ -38,6 +38,7 @@ def resized(method, up, down):
 CASES = {
     "44.1 to 16 kHz": (lambda x: structure.resample(x, (160, 441), 440, "hold"), 441, 1000, 1, 0, 0),
     "44.1 to 48 kHz by NumPy": (lambda x: structure.resample(x, (160, 147), 0, "numpy"), 147, 400, 1, 0, 0),
+    "48 to 44.1 kHz by round": (lambda x: x[jnp.arange(round(len(x) * 147 / 160)) * 160 // 147], 160, 240, 1, 0, 0),
     "3/8 by a filter": (lambda x: structure.resample(x, (3, 8), 1, "filter"), 8, 45, 1, 0, 4),
     "interp": (lambda x: structure.resample(x, (5, 3), 1, "interp"), 3, 23, 1, 0, 6),
     "searchsorted": (lambda x: structure.resample(x, (2, 5), 0, "search"), 5, 23, 1, 0, 0),

@@ -41,6 +41,7 @@ class Report(Figures):
     _plan: Plan = dataclasses.field(compare=False)
     _links: Links = dataclasses.field(compare=False)
     _paths: dict[Value, tuple[Rise, ...]] = dataclasses.field(compare=False)
+    _blank: int  # the units of T that come before the stream's first frame
 
     def __repr__(self) -> str:
         return tables.as_text(self)
@@ -63,7 +64,8 @@ class Report(Figures):
         """A boolean `[output frames, input frames]` matrix: which may depend on which, for any weights and data."""
         y = self._plan.outputs[_chosen("output", output, [out.name for out in self.outputs])]
         x = self._plan.inputs[_chosen("input", input, [port.name for port in self.inputs])]
-        return relation.dependence(self._links, y, x, self._units(length))
+        blank = relation.frames_at(x, self._blank)
+        return relation.dependence(self._links, y, x, self._units(length))[:, blank:]
 
     def plot_dependence(
         self, length: int | None = None, output: int | str = 0, input: int | str = 0, ax: Axes | None = None
@@ -77,7 +79,8 @@ class Report(Figures):
         if not matrix.size:
             raise PulsifyError(f"there is nothing to draw: {length} input frames give no output frame.")
         if out.rate is not None and out.delay is not None:
-            arrived = np.minimum(((np.arange(len(matrix)) + out.delay) // out.rate + 1) * port.pulse, matrix.shape[1])
+            steps = (np.arange(len(matrix)) + out.delay) // out.rate + 1
+            arrived = np.minimum(steps * port.pulse - self._blank * port.pulse // self._plan.pulse, matrix.shape[1])
         return plots.dependence(matrix, arrived, (out.name or "the output", port.name), ax)
 
     def plot_delay(self, output: int | str | None = None, ax: Axes | None = None) -> Axes:
@@ -117,18 +120,19 @@ class Report(Figures):
         domain, longest = self._plan.domain, self.max_length or INF
         if not isinstance(length, numbers.Integral) or not self.min_length <= length <= longest:
             raise PulsifyError(f"length must be an integer from {self.min_length} to {longest}, not {length!r}.")
-        if length % self._unit or not domain.fits(int(length) // self._unit):
-            nearest = domain.nearest(-(-length // self._unit), 1) * self._unit
+        if length % self._unit or not domain.fits(int(length) // self._unit + self._blank):
+            nearest = (domain.nearest(-(-length // self._unit) + self._blank, 1) - self._blank) * self._unit
             raise PulsifyError(f"a stream of this model cannot have length {length}. Try {nearest}.")
-        return int(length) // self._unit
+        return int(length) // self._unit + self._blank
 
     def _drawn_length(self, *wishes: float) -> int:
         """A length that shows a few steps, and as many frames as wished if that is not too many."""
         frames = min(max(*wishes, 6 * self.pulse, _FEWEST_FRAMES_DRAWN), _MOST_FRAMES_DRAWN)
-        frames = max(frames, 2 * self.pulse, self.min_length)
+        frames = max(frames, 2 * self.pulse, self.min_length + self._blank * self._unit)
         domain = self._plan.domain
         units = domain.nearest(math.ceil(frames / self.pulse) * self._plan.pulse, 1)
-        return self._unit * (units if units <= self._plan.longest else domain.nearest(int(self._plan.longest), -1))
+        units = units if units <= self._plan.longest else domain.nearest(int(self._plan.longest), -1)
+        return self._unit * (units - self._blank)
 
 
 def explain(
@@ -137,6 +141,7 @@ def explain(
     outputs: Sequence[str],
     sample_rate: float | None = None,
     obstacle: Unsupported | None = None,
+    blank: int = 0,
 ) -> Report:
     """`inputs` has each streamed input's name and its frames per unit of T, and `outputs` each output's name."""
     if sample_rate is not None and not (isinstance(sample_rate, numbers.Real) and 0 < sample_rate < INF):
@@ -158,18 +163,22 @@ def explain(
             path=tuple(_hop(rise, unit) for rise in paths[y] if delay),
         )
 
+    notes = list(costs.notes(plan, owners))
+    if blank:
+        notes.append(f"Delays and look-ahead count from {blank * unit} frames before the first, because of the lead.")
     return Report(
         inputs=tuple(Input(name, frames * plan.pulse) for name, frames in inputs),
         outputs=tuple(describe(name, y) for name, y in zip(outputs, plan.outputs, strict=True)),
         lines=tuple(costs.line_costs(plan, paths.values(), owners, unit)),
-        notes=(*costs.notes(plan, owners), *([_engine_note(obstacle)] if obstacle else [])),
+        notes=(*notes, *([_engine_note(obstacle)] if obstacle else [])),
         pulse_multiple=plan.pulse_multiple * unit,
-        min_length=plan.domain.shortest * unit,
-        max_length=None if plan.longest == INF else int(plan.longest) * unit,
+        min_length=(plan.domain.shortest - blank) * unit,
+        max_length=None if plan.longest == INF else (int(plan.longest) - blank) * unit,
         sample_rate=None if sample_rate is None else float(sample_rate),
         _plan=plan,
         _links=links,
         _paths=paths,
+        _blank=blank,
     )
 
 

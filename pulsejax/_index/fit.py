@@ -43,17 +43,18 @@ class Fitter:
                     self._bases.append(found)
         return self._found[key]
 
-    def untested_lengths(self, jumps: int) -> list[int]:
+    def untested_lengths(self, jumps: int, modulus: int = 1, remainder: int = 0) -> list[int]:
         """Lengths that would pin each floor down: the two sides of a few of its jumps in a row."""
         wanted: list[int] = []
         for term in self._terms:
             for floor in (of_atom(a) for a in atoms(term) if a.kind == "div"):
                 cycle, start = period(floor, T), min(self.lengths)
                 jump = _first_jump(floor, start, start + cycle)
-                seen = {n % (jumps * cycle) for n in (*self.lengths, *wanted)}
                 pair = [jump - 1, jump]
                 if abs((slope(floor, T) or Fraction(0)).numerator) > 1:  # most of its jumps leave the offset some slack
-                    pair = _tightest(floor, start, start + cycle)
+                    cycle = math.lcm(cycle, modulus)
+                    pair = _tightest(floor, np.arange(start + (remainder - start) % modulus, start + cycle, modulus))
+                seen = {n % (jumps * cycle) for n in (*self.lengths, *wanted)}
                 sides = (n + k * cycle for k in range(jumps) for n in pair)
                 wanted += [n for n in sides if n % (jumps * cycle) not in seen]
                 if floor in self._ratios and max(self.lengths) < 3 * start:  # nearby, any curve passes for some ratio
@@ -125,8 +126,12 @@ class Fitter:
                 if offsets := range(slack.max(), slack.min() + q):
                     usual = [offset for offset in offsets if offset % q in (0, q - 1)]
                     floor = (p * base + (usual[0] if usual else offsets[len(offsets) // 2])) // q
-                    self._ratios.update(map(of_atom, atoms(floor)))
-                    yield from self._solve(values, [floor])
+                elif q % 2 == 0:  # round() takes a tie to the even side
+                    floor = (p * base + 3 * q // 2 - 1) // (2 * q) + (p * base + q // 2) // (2 * q)
+                else:
+                    continue
+                self._ratios.update(map(of_atom, atoms(floor)))
+                yield from self._solve(values, [floor])
 
     def _offsets(self, values: tuple[int, ...], base: Expr, divisor: int, with_base: bool) -> list[int]:
         """The likeliest offset of those at which `(base + offset) // divisor` explains the values, if any does."""
@@ -141,9 +146,9 @@ class Fitter:
         return usual[:1] or [int(offset) for offset in fitting[len(fitting) // 2 :][:1]]
 
 
-def _tightest(floor: Expr, lo: int, hi: int) -> list[int]:
+def _tightest(floor: Expr, lengths: np.ndarray) -> list[int]:
     """The lengths at which the floor drops the most and the least."""
-    lengths, (dividend, divisor) = np.arange(lo, hi), floor.atom.args
+    dividend, divisor = floor.atom.args
     remainders = evaluate(dividend - divisor * floor, {T.atom: lengths})
     return [int(lengths[np.argmax(remainders)]), int(lengths[np.argmin(remainders)])]
 

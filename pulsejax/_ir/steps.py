@@ -27,6 +27,7 @@ class Flag(enum.IntFlag):
     BAD_LENGTH = 8
     FILL_OUTWEIGHED = 16
     OUT_OF_RANGE = 32
+    BAD_LEAD = 64
     BELOW_FILL = 64
 
 

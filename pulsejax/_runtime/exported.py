@@ -19,6 +19,7 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platform: str) -> None:
     if not isinstance(platform, str) or platform not in _PLATFORMS:
         raise PulsifyError(f"platform must be one of {', '.join(_PLATFORMS)}, not {brief(platform)}.")
+    planned.check_exportable()
     if planned.calls_back:
         raise PulsifyError(
             "this model calls back into Python, which an exported program cannot do.",

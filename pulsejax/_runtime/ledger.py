@@ -34,6 +34,12 @@ class Ledger:
         self._settled = max([planned.plan.domain.shortest, *warm_up])
         self._latest = -1 if any(out.listing for out in planned.outputs) else planned.plan.longest - self.pulse
 
+    @classmethod
+    def of_new_stream(cls, planned: Planned) -> "Ledger":
+        ledger, blank = cls(planned), planned.signature.blank
+        ledger.add(Piece([np.zeros(port.sized(blank), port.dtype) for port in ledger.ports], blank))
+        return ledger
+
     def check_whole(self) -> None:
         if self.broken:
             raise PulsifyError(

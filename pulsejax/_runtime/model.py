@@ -13,6 +13,7 @@ import numpy as np
 from pulsejax._define.arrays import along, where
 from pulsejax._errors import PulsifyError
 from pulsejax._explain import report
+from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import Program, State
 from pulsejax._runtime import archive, exported, limits, saved
 from pulsejax._runtime.engines import Engines, obstacle
@@ -69,12 +70,14 @@ class Model:
 
     def out_length(self, length: Any) -> Any:
         """Per output: its real frames for `length` input frames, which may be traced."""
-        return self._planned.per_output(lambda out: out.length(length // self._planned.unit))
+        return self._planned.per_output(
+            lambda out: out.length(length // self._planned.unit + self._planned.signature.blank)
+        )
 
     @property
     def min_length(self) -> int:
         """Below this length the function takes another path offline, and `end` sets `Flag.TOO_SHORT`."""
-        return self._planned.plan.domain.shortest * self._planned.unit
+        return self._planned.min_length
 
     @property
     def max_length(self) -> int | None:
@@ -87,10 +90,14 @@ class Model:
             return self._program.init(self._weights)
 
     def step(self, state: State, *chunks: Any) -> tuple[State, Any]:
-        """Take one pulse of each streamed argument, or any whole number of pulses at once. Pure."""
+        """Take one pulse of each streamed argument, or any whole number of pulses at once. Pure.
+
+        Under `lead`, a stream's first chunk has that many frames, plus any whole pulses.
+        """
         with self._as_bound():
             arrays, length = self._accept(chunks)
-            state, results = self._program.step(self._weights, self._checked(state), arrays, self._pulses(length))
+            state, arrays, blank = self._with_lead(self._checked(state), arrays, length)
+            state, results = self._program.step(self._weights, state, arrays, self._pulses(blank + length))
             return state, self._listed(results)
 
     def end(self, state: State, *chunks: Any, length: Any, return_state: bool = False) -> Any:
@@ -101,7 +108,9 @@ class Model:
         with self._as_bound():
             arrays, size = self._accept(chunks)
             rest = self._rest(length, size)
-            state, results = self._program.end(self._weights, self._checked(state), arrays, rest, self._pulses(size))
+            state, arrays, blank = self._with_lead(self._checked(state), arrays, size)
+            rest = rest + blank * (rest >= 0) if blank else rest
+            state, results = self._program.end(self._weights, state, arrays, rest, self._pulses(blank + size))
             return (state, self._listed(results)) if return_state else self._listed(results)
 
     def check(self, state: State) -> None:
@@ -140,7 +149,8 @@ class Model:
         paths = jax.tree.leaves_with_path(planned.out_tree.unflatten(range(len(planned.outputs))))
         inputs = [(port.name, port.unit) for port in planned.signature.ports]
         outputs = [jax.tree_util.keystr(path) for path, _ in paths]
-        return report.explain(planned.plan, inputs, outputs, sample_rate, obstacle(planned, self._originals))
+        unsupported = obstacle(planned, self._originals)
+        return report.explain(planned.plan, inputs, outputs, sample_rate, unsupported, planned.signature.blank)
 
     @property
     def _engines(self) -> Engines:
@@ -165,6 +175,24 @@ class Model:
         arrays, length = self._planned.signature.accept(chunks, on_host=False)
         # A chunk can become state as it is, and the caller may write into a NumPy array again.
         return [jnp.array(x) if isinstance(x, np.ndarray) else x for x in arrays], length
+
+    def _with_lead(self, state: State, arrays: list[Any], length: int) -> tuple[State, list[Any], int]:
+        """A first chunk is told by its size, and gets the blank in front. Only the run can show that it is first."""
+        signature = self._planned.signature
+        if not signature.blank:
+            return state, arrays, 0
+        is_first = state.clock == 0
+        if signature.blank % signature.pulse == 0:
+            raise PulsifyError(
+                "this lead is whole pulses, so a first chunk cannot be told from a later one.",
+                advice="Make the pulse a multiple of length_multiple, or use model.stream().",
+            )
+        has_lead = (length + signature.blank) % signature.pulse == 0
+        flag = jnp.where(is_first == has_lead, 0, int(Flag.BAD_LEAD)).astype(np.int32)
+        if not isinstance(flag, jax.core.Tracer):
+            self._planned.raise_for(int(flag))
+        state = state._replace(flags=state.flags | flag)
+        return (state, signature.after_blank(arrays), signature.blank) if has_lead else (state, arrays, 0)
 
     def _rest(self, length: Any, size: int) -> Any:
         """The real frames of a last chunk, in units."""

@@ -84,7 +84,7 @@ class Planned:
         self.signature, self.settings, self.unit = signature, settings, signature.ports[0].unit
         self.compiling = threading.RLock()
         multiple = math.lcm(length_multiple, self.unit) // self.unit
-        longest = None if max_length is None else max(max_length // self.unit, 1)
+        longest = None if max_length is None else max(max_length // self.unit, 1) + signature.blank
         self._trace = Tracer(signature.call, signature.types)
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
@@ -104,6 +104,15 @@ class Planned:
         self.outputs, self.out_tree = self._describe_outputs()
         self.program = functools.cache(functools.partial(Program, self.plan))
         self.scans: dict[Program, Callable[..., Any]] = {}  # jitted, behind pulsed(x)
+
+    def check_exportable(self) -> None:
+        if self.signature.blank:
+            raise PulsifyError(
+                "pulsejax cannot yet export a model whose first step has a size of its own.",
+                Reason.NO_RULE,
+                advice=f"Leave out lead, put {self.signature.blank * self.unit} frames in front of the input, and let the\n"
+                "function drop them.",
+            )
 
     def units(self, frames: Any) -> Any:
         """A traced count of the first input's frames, in units; -1 if it is no whole number of them."""
@@ -162,7 +171,7 @@ class Planned:
             raise traced
         if not (match := matches(self.graph, traced, length)):
             raise PulsifyError(
-                f"at length {length * self.unit} the function runs another program than at other lengths.",
+                f"at length {self.signature.frames(length)} the function runs another program than at other lengths.",
                 Reason.TRACE,
                 advice="Remove the Python branch on the length: a stream could not follow it.",
             )
@@ -222,20 +231,21 @@ class Planned:
         except _compat.UnsupportedJax:
             raise
         except Exception as error:
-            if length == 0 and all(x.axes for x in self.plan.outputs):
+            if length == self.signature.blank and all(x.axes for x in self.plan.outputs):
                 return [jnp.zeros(x.sized(0), x.dtype) for x in self.plan.outputs]
+            summary = str(error).strip().partition("\n")[0]
             raise PulsifyError(
-                f"the function does not run on {length * self.unit} frames: {str(error).strip().partition(chr(10))[0]}",
+                f"the function does not run on {self.signature.frames(length)} frames: {summary}",
                 lines=[raising_line(error)],
-                advice=f"It streams from {self.plan.domain.shortest * self.unit} frames on.",
+                advice=f"It streams from {self.min_length} frames on.",
             ) from error
 
     def check_length(self, length: int, ended: bool) -> None:
         domain = self.plan.domain
         if length > self.plan.longest:
-            self.raise_for(Flag.TOO_LONG, f"{length * self.unit} frames")
+            self.raise_for(Flag.TOO_LONG, f"{self.signature.frames(length)} frames")
         if ended and length >= domain.shortest and not domain.fits(length):
-            self.raise_for(Flag.BAD_LENGTH, f"{length * self.unit} frames")
+            self.raise_for(Flag.BAD_LENGTH, f"{self.signature.frames(length)} frames")
 
     def raise_for(self, flags: int, what: str = "the stream") -> None:
         if flags:
@@ -244,12 +254,17 @@ class Planned:
     def explain_flags(self, flags: int, what: str) -> tuple[str, Reason, list[Any], str]:
         plan, unit = self.plan, self.unit
         if flags & Flag.TOO_LONG:
-            problem = f"{what} would run past max_length={int(plan.longest) * unit}."
+            problem = f"{what} would run past max_length={self.max_length}."
             if (limit := plan.limit) is not None:
                 return f"{problem} {limit.cause}", Reason.INPUT, [limit.line], limit.advice
             return problem, Reason.INPUT, [], "Close the stream and start another, or bind with a larger limit."
+        if flags & Flag.BAD_LEAD:
+            problem = f"{what} did not take its lead in the first step, and only there."
+            return problem, Reason.INPUT, [], "Give the first step `lead` frames, and every later one whole pulses."
         if flags & Flag.BAD_LENGTH:
-            rests = " or ".join(str(r * unit) for r in plan.domain.remainders)
+            rests = " or ".join(
+                str(self.signature.frames(r) % (plan.domain.modulus * unit)) for r in plan.domain.remainders
+            )
             wanted = f"a multiple of {plan.domain.modulus * unit}" + (f", plus {rests}" if rests != "0" else "")
             problem = f"{what} cannot be the end: the length must be {wanted} (length_multiple)."
             return (
@@ -259,15 +274,19 @@ class Planned:
                 "Push the missing frames, padding if need be. A last pulse has 0 to pulse.",
             )
         if flags & Flag.TOO_SHORT:
-            problem = f"{what} ended before min_length={plan.domain.shortest * unit}."
+            problem = f"{what} ended before min_length={self.min_length}."
             return problem, Reason.INPUT, [], "Call the offline function on so short an input; Stream.close does that."
         flag = next((flag for flag in _FOUND_IN_THE_DATA if flags & flag), Flag.EMPTY_ROW)
         problem, reason, advice = _FOUND_IN_THE_DATA[flag]
         return problem, reason, [check.value.line for check in plan.checks if check.flag is flag][:3], advice
 
     @property
+    def min_length(self) -> int:
+        return self.signature.frames(self.plan.domain.shortest)
+
+    @property
     def max_length(self) -> int | None:
-        return None if self.plan.longest == INF else int(self.plan.longest) * self.unit
+        return None if self.plan.longest == INF else self.signature.frames(int(self.plan.longest))
 
 
 def _is_events(x: Any) -> bool:

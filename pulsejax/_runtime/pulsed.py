@@ -24,7 +24,9 @@ _MOST_PLANS = 64
 class Pulsed:
     """A function that can run pulse by pulse. Call it on whole sequences, or `bind` it to stream."""
 
-    def __init__(self, fn: Callable[..., Any], pulse: Any, in_axes: Any, max_length: Any, length_multiple: int) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], pulse: Any, in_axes: Any, max_length: Any, length_multiple: int, lead: Any = 0
+    ) -> None:
         if not callable(fn):
             raise PulsifyError(f"pulsify takes a function or a module, not {type(fn).__name__}.")
         for frames in jax.tree.leaves(pulse) or [pulse]:
@@ -33,16 +35,18 @@ class Pulsed:
         self._fn, self._pulse, self._in_axes = fn, pulse, in_axes
         longest = None if max_length is None else limits.positive("max_length", max_length, limits.MOST_LENGTH)
         self._limits = longest, limits.positive("length_multiple", length_multiple, limits.MOST_PULSE)
+        self._lead = 0 if limits.integer(lead) == 0 else limits.positive("lead", lead, limits.MOST_PULSE)
         self._plans: dict[Hashable, tuple[Planned, Surroundings]] = {}
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pulsed, (self._fn, self._pulse, self._in_axes, *self._limits)
+        return Pulsed, (self._fn, self._pulse, self._in_axes, *self._limits, self._lead)
 
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Planned, list[Any], list[Any]]:
-        signature, settings = Signature(self._fn, args, kwargs, self._in_axes, self._pulse), Settings.current()
+        signature = Signature(self._fn, args, kwargs, self._in_axes, self._pulse, self._lead, self._limits[1])
+        settings = Settings.current()
         weights, streamed = signature.split(self._fn, args, kwargs)
-        example, key = signature.length(streamed), (signature.key, settings)
+        example, key = signature.length(streamed) + signature.blank, (signature.key, settings)
         with self._lock, settings.kept():
             planned, before = self._plans.pop(key, (None, None))
             if planned is None or before is None or not _still_holds(planned, before, weights):
@@ -95,12 +99,13 @@ def pulsify(
     in_axes: Any = ...,
     max_length: int | None = ...,
     length_multiple: int = ...,
+    lead: int = ...,
 ) -> Pulsed: ...
 
 
 @overload
 def pulsify(
-    *, pulse: Any = ..., in_axes: Any = ..., max_length: int | None = ..., length_multiple: int = ...
+    *, pulse: Any = ..., in_axes: Any = ..., max_length: int | None = ..., length_multiple: int = ..., lead: int = ...
 ) -> Callable[[Callable[..., Any]], Pulsed]: ...
 
 
@@ -111,6 +116,7 @@ def pulsify(
     in_axes: Any = 0,
     max_length: int | None = None,
     length_multiple: int = 1,
+    lead: int = 0,
 ) -> Any:
     """Turn a function of whole sequences into one that streams. Also a decorator.
 
@@ -120,6 +126,7 @@ def pulsify(
         in_axes: As in `jax.vmap`: each argument's time axis, or None if it is not streamed.
         max_length: A bound on the length, for full causal attention and position tables.
         length_multiple: A promise that the length is a multiple of this, checked when the stream ends.
+        lead: The frames that the first step takes, if not a pulse. `length_multiple` counts from there.
 
     Lengths count frames of the first streamed array.
 
@@ -129,5 +136,5 @@ def pulsify(
     ([1.0, 3.0], [6.0])
     """
     if fn is None:
-        return lambda fn: Pulsed(fn, pulse, in_axes, max_length, length_multiple)
-    return Pulsed(fn, pulse, in_axes, max_length, length_multiple)
+        return lambda fn: Pulsed(fn, pulse, in_axes, max_length, length_multiple, lead)
+    return Pulsed(fn, pulse, in_axes, max_length, length_multiple, lead)

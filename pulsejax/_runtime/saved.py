@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 def start(engine: Engine, resume: archive.Path | None) -> Snapshot:
     if resume is not None and not isinstance(resume, (str, os.PathLike)):
         raise PulsifyError(f"resume takes the path of a saved stream, not {type(resume).__name__}.")
-    return Snapshot(Ledger(engine.planned), engine.first) if resume is None else _load(resume, engine)
+    return Snapshot(Ledger.of_new_stream(engine.planned), engine.first) if resume is None else _load(resume, engine)
 
 
 def save(path: archive.Path, engine: Engine, snapshot: Snapshot) -> None:

@@ -100,7 +100,16 @@ def _static_key(leaf: Any) -> Any:
 class Signature:
     """A call without its arrays. The function's own array leaves, if it is a pytree, count as weights."""
 
-    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, pulse: Any) -> None:
+    def __init__(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        in_axes: Any,
+        pulse: Any,
+        lead: int = 0,
+        multiple: int = 1,
+    ) -> None:
         leaves, self._tree = jax.tree.flatten((args, kwargs, fn))
         named, names = jax.tree.leaves_with_path(args), _argument_names(fn, len(args))
         options = zip(named, _per_leaf("in_axes", in_axes, args), _per_leaf("pulse", pulse, args), strict=True)
@@ -115,6 +124,11 @@ class Signature:
         self.ports = [
             _port(leaves[k], name, axis, frames // self.pulse) for k, (name, axis, frames) in streamed.items()
         ]
+        unit = self.ports[0].unit
+        if lead % unit:
+            raise PulsifyError(f"lead must be a multiple of {unit}, so that every input has whole frames, not {lead}.")
+        # A plan's input starts with this much blank, which fills the first step up to whole pulses.
+        self.blank = -(lead // unit) % math.lcm(self.pulse, math.lcm(multiple, unit) // unit)
         self._streamed = list(streamed)
         self._weights = [k for k, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS) and k not in streamed]
         self._static = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
@@ -143,8 +157,25 @@ class Signature:
         return jax.tree.unflatten(self._tree, leaves)
 
     def call(self, *arrays: Any) -> Any:
-        args, kwargs, fn = self.arguments(*arrays)
+        """The function on the weights and a plan's inputs."""
+        weights, streamed = arrays[: len(self._weights)], arrays[len(self._weights) :]
+        if self.blank:
+            if self.length(streamed) <= self.blank:
+                raise ValueError("there is no input")
+            streamed = tuple(port.frames(x, self.blank, None) for port, x in zip(self.ports, streamed, strict=True))
+        args, kwargs, fn = self.arguments(*weights, *streamed)
         return fn(*args, **kwargs)
+
+    def after_blank(self, arrays: Sequence[Any]) -> list[Any]:
+        """A stream's first frames, as a plan's inputs."""
+        if not self.blank:
+            return list(arrays)
+        pairs = zip(self.ports, arrays, strict=True)
+        return [jnp.concatenate([jnp.zeros(port.sized(self.blank), x.dtype), x], port.axis) for port, x in pairs]
+
+    def frames(self, length: int) -> int:
+        """The first input's frames, at a plan's length."""
+        return (length - self.blank) * self.ports[0].unit
 
     def types(self, length: int) -> list[jax.ShapeDtypeStruct]:
         return self.weight_types + [jax.ShapeDtypeStruct(port.sized(length), port.dtype) for port in self.ports]

@@ -18,6 +18,7 @@ from pulsejax._runtime.planned import Planned
 
 def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any]) -> Any:
     arrays = [port.accept(x, on_host=False) for port, x in zip(planned.signature.ports, streamed, strict=True)]
+    arrays = planned.signature.after_blank(arrays)
     length = planned.signature.length(arrays)
     planned.check_length(length, ended=True)
     if length < planned.plan.domain.shortest:

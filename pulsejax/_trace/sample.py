@@ -217,7 +217,11 @@ class Sampler:
             graph = merge([traces.graph(n) for n in lengths], fit, allow_tables=self._max_length is not None)
             checks = [domain.nearest(n, -1) for n in wishes]
             # Two jumps of each floor, since round() goes up at every other tie.
-            checks += [domain.nearest(n, side) for n in fit.untested_lengths(2) for side in (-1, 1)]
+            checks += [
+                domain.nearest(n, side)
+                for n in fit.untested_lengths(2, domain.modulus, domain.remainders[0])
+                for side in (-1, 1)
+            ]
             if self._max_length and self._max_length > top and any(time_axes(v.shape) for v in graph.constants()):
                 # A table is known only as far as it was seen.
                 checks.append(domain.nearest(ends.checkable_length(graph, self._max_length, is_requested=True), -1))
