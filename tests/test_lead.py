@@ -46,7 +46,7 @@ def test_steps_and_the_whole_call(model):
 def test_lengths_count_from_the_lead(model):
     stream = model.stream()
     stream.push(X[:4])
-    with pytest.raises(PulsifyError, match="4 frames cannot be the end.* multiple of 4, plus 1"):
+    with pytest.raises(PulsifyError, match=r"4 frames cannot be the end.* multiple of 4, plus 1"):
         stream.close()
     with pytest.raises(PulsifyError, match="30 frames would run past max_length=21"):
         stream.push(normal(26, 2))

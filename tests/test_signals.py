@@ -47,6 +47,7 @@ CASES = {
     "nearest resize down": (resized("nearest", 1, 3), 3, 21, 3, 0, 0),
     "reflection up to a multiple": (lambda x: structure.pad_to_a_multiple(x, 4, 2, "reflect"), 4, 21, 1, 0, 12),
     "time in the batch": (lambda x: structure.time_in_the_batch(x, "convolution"), 1, 9, 1, 0, 0),
+    "time amid the batch": (lambda x: structure.time_in_the_batch(x, "flat"), 2, 9, 1, 0, 0),
     "table by dynamic_slice": (relative_table, 4, 100, 1, 0, 4),
     "copies of the right context": (lambda x: structure.attention_to_copies(x, 4, 1, -1, "where"), 4, 23, 1, 4, 40),
     "NumPy envelope": (lambda x: structure.envelope(x, 3, 6), 4, 23, 1, 0, 0),
@@ -87,6 +88,13 @@ def test_copies_that_run_out_before_the_input_leave_gradients_finite():
         gradients=True,
     )
     assert model.delay == 2
+
+
+@pytest.mark.parametrize(("kernel", "dilation", "up", "groups"), [(3, 1, 2, 2), (2, 1, 3, 1), (4, 2, 3, 1)])
+def test_a_nan_reaches_only_the_frames_of_a_transposed_convolution_that_read_it(kernel, dilation, up, groups):
+    x = normal(13, 2).copy()
+    x[5, 0] = np.nan
+    assert_pushes_equal(lambda x: structure.convolution(x, kernel, 1, dilation, up, 2, 2, groups), x)
 
 
 def test_a_ratio_is_pinned_down_by_the_lengths_that_the_fitter_asks_for():

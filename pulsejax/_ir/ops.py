@@ -154,13 +154,14 @@ Groups: TypeAlias = Sequence[tuple[Sequence[int], Sequence[int]]]  # operand and
 class Mix(Op):
     """A reshape that cannot be computed by tiles, and so never reaches a plan.
 
-    If it is `[B, T] -> [B * T]`, `interleaved` holds the same frames in the order `[T * B]`, and `batch` is B.
+    If it is `[B, T, F] -> [B * T * F]`, `interleaved` holds the same rows in the order `[T * B * F]`, and `folded` is
+    (B, F).
     """
 
     source: Value
     groups: Groups
     interleaved: Value | None
-    batch: int
+    folded: tuple[int, int] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

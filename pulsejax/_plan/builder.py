@@ -139,11 +139,11 @@ class Builder(Maker):
     def _on_interleaved(self, eqn: Eqn, operands: list[Value]) -> list[Value] | None:
         """Per-frame work does not mind the order of frames, so after `[B, T] -> [B * T]` it runs on `[T * B]`."""
         streams = [x for x in operands if x.axes and not tangle.is_even(x)]
-        batches = {x.op.batch if isinstance(x.op, Mix) else 0 for x in streams}
+        folds = {x.op.folded if isinstance(x.op, Mix) else None for x in streams}
         shapes = [x.shape for x in streams] + [v.shape for v in eqn.outputs]
         sizes = {tuple(shape[axis] for axis in time_axes(shape)) for shape in shapes}
         totals = eqn.name in REDUCTIONS and not time_axes(eqn.outputs[0].shape)  # nor does a sum over all of them
-        if len(batches) != 1 or not (len(sizes) == 1 or totals) or not (batch := batches.pop()):
+        if len(folds) != 1 or not (len(sizes) == 1 or totals) or not (folded := folds.pop()):
             return None
         twins = [x.op.interleaved if isinstance(x.op, Mix) and x.op.interleaved else x for x in operands]
         results = self.apply(eqn, twins)
@@ -152,7 +152,7 @@ class Builder(Maker):
         made = ancestors(results, through=lambda value: value not in twins)
         if not all(is_per_frame(x) for x in made if x not in twins and x.timed):
             return None
-        return [tangle.refold(self, x, batch) for x in results]
+        return [tangle.refold(self, x, folded) for x in results]
 
 
 def _unknown_parameters(eqn: Eqn, rule: Rule | None) -> list[str]:

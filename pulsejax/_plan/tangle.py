@@ -17,8 +17,15 @@ from pulsejax._ir.values import Facts, Need, Value, all_of, ancestors
 from pulsejax._plan.maker import Maker
 
 
-def mix(b: Maker, source: Value, shape: Shape, groups: Groups, twin: Value | None = None, batch: int = 0) -> Value:
-    value = b.add(Mix((all_of(source),), source, groups, twin, batch), shape, source.dtype, Facts())
+def mix(
+    b: Maker,
+    source: Value,
+    shape: Shape,
+    groups: Groups,
+    twin: Value | None = None,
+    folded: tuple[int, int] | None = None,
+) -> Value:
+    value = b.add(Mix((all_of(source),), source, groups, twin, folded), shape, source.dtype, Facts())
     b.tangled.add(value)
     return value
 
@@ -97,11 +104,13 @@ def is_even(x: Value) -> bool:
     return not x.data and all(isinstance(s.op, (Map, Choose)) and s.op.moves for s in sources if s.axes)
 
 
-def refold(b: Maker, interleaved: Value, batch: int) -> Value:
-    """From the order `[T * B]` back to `[B * T]`."""
-    (axis,), shape = interleaved.axes, interleaved.shape
-    split = (*shape[:axis], batch, shape[axis] // batch, *shape[axis + 1 :])
+def refold(b: Maker, interleaved: Value, folded: tuple[int, int]) -> Value:
+    """From the order `[T * B * F]` back to `[B * T * F]`."""
+    (axis,), shape, (batch, inner) = interleaved.axes, interleaved.shape, folded
+    sizes = [batch, shape[axis] // (batch * inner), *([inner] if inner > 1 else [])]
+    split, stop = (*shape[:axis], *sizes, *shape[axis + 1 :]), axis + len(sizes)
     xs = coordinates(split)
-    source = b.view(interleaved, split, [*xs[:axis], xs[axis + 1] * batch + xs[axis], *xs[axis + 2 :]])
-    groups = [([a] if a < axis else [a, a + 1] if a == axis else [a + 1], [a]) for a in range(len(shape))]
-    return mix(b, source, shape, groups, interleaved, batch)
+    row, t, *within_frame = xs[axis:stop]
+    source = b.view(interleaved, split, [*xs[:axis], (t * batch + row) * inner + sum(within_frame), *xs[stop:]])
+    old = [*([a] for a in range(axis)), list(range(axis, stop)), *([a] for a in range(stop, len(split)))]
+    return mix(b, source, shape, [(axes, [a]) for a, axes in enumerate(old)], interleaved, folded)

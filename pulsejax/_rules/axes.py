@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from pulsejax._errors import Reason
+from pulsejax._errors import PulsifyError, Reason
 from pulsejax._facts import floats
 from pulsejax._index.coords import Shape, at_length, coordinates, flat_index, time_axes
 from pulsejax._index.expr import Expr, Size
@@ -122,14 +122,23 @@ def _source_index(old: Shape, new: Shape, groups: Groups) -> list[Size]:
 
 
 def _mix(b: Maker, x: Value, shape: Shape, groups: Groups) -> Value:
-    if len(x.axes) == 1 and x not in b.tangled:
-        taken, given = next(group for group in groups if x.axes[0] in group[0])
-        if len(given) == 1 and taken[-1] == x.axes[0]:
-            order = [axis for axis in range(len(x.shape)) if axis != taken[-1]]
-            order.insert(taken[0], taken[-1])
-            batch = math.prod(n for axis in taken if isinstance(n := x.shape[axis], int))
-            return tangle.mix(b, x, shape, groups, reshape(b, transpose(b, x, order), shape), batch)
+    if len(x.axes) == 1:
+        (time,) = x.axes
+        taken, given = next(group for group in groups if time in group[0])
+        if len(given) == 1 and (plain := _untangled(b, x)) is not None:
+            order = [axis for axis in range(len(x.shape)) if axis != time]
+            order.insert(taken[0], time)
+            sizes = x.sized(1)
+            folded = math.prod(sizes[taken[0] : time]), math.prod(sizes[time : taken[-1] + 1])
+            return tangle.mix(b, x, shape, groups, reshape(b, transpose(b, plain, order), shape), folded)
     return tangle.mix(b, x, shape, groups)
+
+
+def _untangled(b: Maker, x: Value) -> Value | None:
+    try:
+        return tangle.untangle(b, x) if x in b.tangled else x
+    except PulsifyError:
+        return None
 
 
 def per_frame(b: Builder, eqn: Eqn, operands: Sequence[Value], node: Node) -> list[Value]:

@@ -1,7 +1,8 @@
 """Convolution and pooling: padding, which is data movement, and then a window that never leaves the data."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from pulsejax._ir.ops import Map, Taps
 from pulsejax._ir.values import Need, Value, all_of
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._rules.axes import reshape, transpose
-from pulsejax._rules.movement import pad_axis, replaced
+from pulsejax._rules.movement import concatenate, pad_axis, replaced, slice_axis
 from pulsejax._trace.graph import Eqn, param_varies
 from pulsejax._trace.run import run_graph
 
@@ -91,12 +92,35 @@ def _by_frame(b: Builder, spec: Convolution, x: Value, kernel: Value, shape: Sha
 
 
 def _valid(b: Builder, spec: Convolution, x: Value, kernel: Value, shape: Shape, dtype: Any) -> Value:
+    return b.add(ops.sliding(spec, [x, kernel], shape, _taps(spec, x, kernel)), shape, dtype)
+
+
+def _taps(spec: Convolution, x: Value, kernel: Value) -> dict[int, Taps]:
     lhs, rhs, out = spec.dimension_numbers
     taps = {lhs[0]: Taps(out[0])} if spec.batch_group_count == 1 else {}
     for k, axis in enumerate(lhs[2:]):
         if axis in x.axes:
             taps[axis] = Taps(out[2 + k], kernel.sized()[rhs[2 + k]], spec.window_strides[k], spec.rhs_dilation[k])
-    return b.add(ops.sliding(spec, [x, kernel], shape, taps), shape, dtype)
+    return taps
+
+
+def _alike_phases(phases: int, taps: int, dilation: int, depth: int) -> Iterator[tuple[int, int, range]]:
+    """Runs of phases that use the same places of a window: the first phase, their number, and those places.
+
+    A place that a phase does not use must not be read at all: a weight of zero would still pass a NaN on.
+    """
+
+    def used(phase: int) -> range:
+        found = [j for j in range(depth) if phase + phases * (depth - 1 - j) in range(0, taps * dilation, dilation)]
+        return range(found[0], found[-1] + 1, found[1] - found[0] if len(found) > 1 else 1) if found else range(0)
+
+    for places, run in itertools.groupby(range(phases), used):
+        first, *others = run
+        yield first, 1 + len(others), places
+
+
+def _by_phase(shape: Shape, axis: int, groups: int, phases: int) -> Shape:
+    return (*shape[:axis], groups, phases, shape[axis] // (groups * phases), *shape[axis + 1 :])
 
 
 def _transposed(b: Builder, spec: Convolution, k: int, x: Value, kernel: Value, shape: Shape, dtype: Any) -> Value:
@@ -111,17 +135,25 @@ def _transposed(b: Builder, spec: Convolution, k: int, x: Value, kernel: Value, 
     x = _padded(b, x, b.scalar(0, x.dtype), lhs[2 + k], (depth - 1, depth - 1))
     neutral = {"padding": (0, 0), "lhs_dilation": 1, "rhs_dilation": 1, "window_strides": 1}
     changes: dict[str, Any] = {key: replaced(getattr(spec, key), k, value) for key, value in neutral.items()}
-    y = _valid(
-        b,
-        dataclasses.replace(spec, **changes),
-        x,
-        kernel,
-        replaced(replaced(shape, time, length), out[1], channels * phases),
-        dtype,
-    )
+    plain, feature, parts = dataclasses.replace(spec, **changes), out[1], []
+    for first, count, used in _alike_phases(phases, taps, dilation, depth):
+        own = replaced(replaced(shape, time, length), feature, channels * count)
+        if not used:
+            y = b.zeros(own, dtype)
+        elif (count, len(used)) == (phases, depth):
+            y = _valid(b, plain, x, kernel, own, dtype)
+        else:
+            weights = slice_axis(b, kernel, rhs[2 + k], used.start, len(used), used.step)
+            weights = slice_axis(
+                b, reshape(b, weights, _by_phase(weights.shape, rhs[0], groups, phases)), rhs[0] + 1, first, count
+            )
+            weights = reshape(b, weights, replaced(replaced(phased, rhs[0], channels * count), rhs[2 + k], len(used)))
+            padding = replaced(plain.padding, k, (-used.start, used[-1] + 1 - depth))
+            node = dataclasses.replace(plain, padding=padding, rhs_dilation=replaced(plain.rhs_dilation, k, used.step))
+            y = b.add(ops.sliding(node, [x, weights], own, _taps(plain, x, kernel)), own, dtype)
+        parts.append(reshape(b, y, _by_phase(own, feature, groups, count)))
 
-    feature = out[1]
-    y = reshape(b, y, (*y.shape[:feature], groups, phases, channels // groups, *y.shape[feature + 1 :]))
+    y = concatenate(b, parts, feature + 1, phases)
     order = [axis for axis in range(len(y.shape)) if axis != feature + 1]
     order.insert(order.index(time + 2 if time > feature else time) + 1, feature + 1)
     y = reshape(b, transpose(b, y, order), (*shape[:time], length, phases, *shape[time + 1 :]))

@@ -110,8 +110,8 @@ class Planned:
             raise PulsifyError(
                 "pulsejax cannot yet export a model whose first step has a size of its own.",
                 Reason.NO_RULE,
-                advice=f"Leave out lead, put {self.signature.blank * self.unit} frames in front of the input, and let the\n"
-                "function drop them.",
+                advice=f"Leave out lead, put {self.signature.blank * self.unit} frames in front of the input,\n"
+                "and let the function drop them.",
             )
 
     def units(self, frames: Any) -> Any:
