@@ -50,6 +50,7 @@ def test_lengths_count_from_the_lead(model):
         stream.close()
     with pytest.raises(PulsifyError, match="30 frames would run past max_length=21"):
         stream.push(normal(26, 2))
+    assert "from 3 frames before the first" in str(model.explain())
     assert model.explain().dependence(5).tolist() == [[True] + [False] * 4, [True] * 5]
 
 

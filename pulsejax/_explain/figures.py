@@ -54,7 +54,7 @@ class LineCost:
 
 @dataclasses.dataclass(frozen=True)
 class Note:
-    """Attention, diag_gather, a cache, a recurrence, or what keeps the model off the native engine."""
+    """Attention, diag_gather, a cache, a recurrence, a lead, or what keeps the model off the native engine."""
 
     place: Place | None
     kind: str

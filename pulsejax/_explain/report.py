@@ -165,7 +165,7 @@ def explain(
 
     notes = list(costs.notes(plan, owners))
     if blank:
-        notes.append(f"Delays and look-ahead count from {blank * unit} frames before the first, because of the lead.")
+        notes.append(Note(None, "lead", f"delays count from {blank * unit} frames before the first", 1))
     return Report(
         inputs=tuple(Input(name, frames * plan.pulse) for name, frames in inputs),
         outputs=tuple(describe(name, y) for name, y in zip(outputs, plan.outputs, strict=True)),
