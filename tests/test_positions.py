@@ -44,6 +44,7 @@ def test_sixty_four_bits():
         return (
             wide,
             jnp.minimum(t(x), 2**40) + x,
+            jnp.clip((t(x) > 0) - np.int64(-(2**63)), -2, 3),
             (t(x) - 3).astype(jnp.uint64) < 5,
             x[jnp.clip(x, jnp.maximum(t(x) - 2, 0), t(x))],
         )

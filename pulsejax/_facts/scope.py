@@ -27,6 +27,7 @@ from pulsejax._index.solve import greatest, least
 from pulsejax._trace.domain import Domain, Limit
 
 LARGEST_POSITION = 2**31 - 2**27  # leaves room for a step's own width and look-ahead
+_WHOLE_FLOATS = 2**52  # intervals are floats, which round larger integers
 _SHORTEST_LIMIT = 2**12  # a fact that fails sooner would make a useless stream
 
 
@@ -100,8 +101,12 @@ def _ranges(shape: Shape, lengths: Interval) -> dict[Atom, Interval]:
 
 @functools.lru_cache(maxsize=16384)
 def _stays_within(form: Size, shape: Shape, limits: tuple[int, int], domain: Domain, horizon: int) -> float:
-    for lo, hi in (bounds(form), interval(form, _ranges(shape, (domain.shortest, horizon)))):
-        if limits[0] <= lo and hi <= limits[1]:
+    lo, hi = bounds(form)
+    if limits[0] <= lo and hi <= limits[1]:
+        return INF
+    if all(abs(n) < _WHOLE_FLOATS for n in numbers_in(form)):
+        quick = interval(form, _ranges(shape, (domain.shortest, horizon)))
+        if max(limits[0], -_WHOLE_FLOATS) <= quick[0] and quick[1] <= min(limits[1], _WHOLE_FLOATS):
             return INF
     if has_product(form):
         return 0
