@@ -143,10 +143,16 @@ class Native(Engine):
     def _graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
         return executable.trace(lambda *arrays: fn(self._weights(), *arrays), [], types)
 
-    def build_step(self, width: int, is_timed: bool = False) -> Executable:
-        functions = self.functions
-        graph = self._graph(functools.partial(functions.step, width), functions.step_types(width))
-        return executable.build(graph, self._packed, functions.orders, len(functions.state), is_timed=is_timed)
+    def build_step(self, width: int, streams: int = 1, is_timed: bool = False) -> Executable:
+        """For several streams, every array has a first axis more."""
+        step, types = functools.partial(self.functions.step, width), self.functions.step_types(width)
+        if streams == 1:
+            graph, orders = self._graph(step, types), self.functions.orders
+        else:
+            rows = [ArrayType((streams, *x.shape), x.dtype) for x in types]
+            graph = self._graph(lambda weights, *arrays: jax.vmap(functools.partial(step, weights))(*arrays), rows)
+            orders = [(0, *(axis + 1 for axis in order)) for order in self.functions.orders]
+        return executable.build(graph, self._packed, orders, len(orders), is_timed=is_timed)
 
     def step(self, width: int) -> Executable:
         return self.once(width, lambda: self.build_step(width))
@@ -156,19 +162,8 @@ class Native(Engine):
         graph = lambda: self._graph(functions.end, functions.end_types())
         return self.once("end", lambda: executable.build(graph(), self._packed, functions.orders))
 
-    def batched_step(self, size: int) -> Executable:
-        """Every array has a first axis of `size` streams."""
-        functions = self.functions
-
-        def step(weights: Sequence[Any], *arrays: Any) -> list[Any]:
-            return jax.vmap(functools.partial(functions.step, 1, weights))(*arrays)
-
-        def make() -> Executable:
-            graph = self._graph(step, [ArrayType((size, *x.shape), x.dtype) for x in functions.step_types(1)])
-            orders = [(0, *(axis + 1 for axis in order)) for order in functions.orders]
-            return executable.build(graph, self._packed, orders, len(orders))
-
-        return self.once(("batch", size), make)
+    def batched_step(self, streams: int) -> Executable:
+        return self.step(1) if streams == 1 else self.once(("batch", streams), lambda: self.build_step(1, streams))
 
     def solo(self, state: State) -> "NativeSolo":
         return NativeSolo(self, state)
@@ -246,7 +241,7 @@ class NativeBatch:
         self._engine, self._count, self._inputs = engine, len(engine.functions.state), engine.step(1).inputs
         largest = min(engine.largest_batch(), slots)
         sizes = sorted({min(2**k, largest) for k in range(largest.bit_length() + 1)})
-        self._programs = {size: engine.step(1) if size == 1 else engine.batched_step(size) for size in sizes}
+        self._programs = {size: engine.batched_step(size) for size in sizes}
         self._scratch = aligned_zeros(max(program.code.scratch_bytes for program in self._programs.values()))
         self._rows, self._spare = (
             allocate([ArrayType((rows, *x.shape), x.dtype) for x in engine.step(1).types]) for rows in (slots, largest)

@@ -166,7 +166,8 @@ def _sweep(
         access.cost(axis, width) * (vectors if access.steps[axis] else 1) * (rows if access.steps[row_axis] else 1)
         for access in term.accesses
     )
-    step = max(points * term.arithmetic, reading, _LATENCY / partials) + 0.2 * reading + 0.5
+    from_afar = sum(vectors for access in term.accesses if access.is_large and access.steps[axis])
+    step = max(points * term.arithmetic, reading, _LATENCY / partials) + 0.2 * reading + 0.5 * from_afar + 0.5
     unroll = inner if inner * (points * term.arithmetic + reading) <= 64 else partials
     along = depth * step, Sweep(False, partials, unroll)
     if points > 1:
