@@ -36,7 +36,7 @@ def assert_offline(parts, x):
 def test_a_native_stream_and_pool_compile_nothing_with_xla(caplog):
     model = pulsify(lambda x: network(x * jnp.exp(KERNEL[0, :, 0])), 2).bind(X)
     with jax.log_compiles():
-        stream, pool = model.stream(engine="native"), model.pool(2, engine="native")
+        stream, pool = model.stream(), model.pool(2)
         stream.push(X[:99]), pool.push({pool.open(): X[:9]}), stream.close(check=False)
         assert (stream.engine, pool.engine) == ("native", "native")
         assert "Compiling" not in caplog.text
@@ -79,7 +79,7 @@ def test_what_keeps_a_model_off_the_engine_is_named_with_its_line(model):
     (note,) = special.explain().notes
     assert "digamma" in note.detail and "lax.digamma" in note.place.code
     assert "XLA only" in str(special.explain()) and "XLA only" not in str(model.explain())
-    assert pulsify(lambda x: x * lax.digamma(KERNEL[0, :, 0]), 2).bind(X).stream(engine="native").engine == "native"
+    assert pulsify(lambda x: x * lax.digamma(KERNEL[0, :, 0]), 2).bind(X).stream().engine == "native"
 
 
 def test_bad_choices(model):

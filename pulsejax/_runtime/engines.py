@@ -35,7 +35,11 @@ class Engines:
             raise PulsifyError('the native engine runs on the calling thread. With a mesh, use engine="xla".')
         if name != "auto":
             return self.named(name)
-        return self.named("xla")
+        if mesh is not None or self._program.platform != "cpu":
+            return self.named("xla")
+        if streams not in self._chosen:
+            self._chosen[streams] = self._fastest(streams)
+        return self._chosen[streams]
 
     def named(self, name: str) -> Engine:
         if name not in self._made:
