@@ -97,7 +97,7 @@ def test_state_of_another_model_is_refused(saved, fn, pulse, cause):
 def test_a_file_that_is_not_whole_state_is_refused_with_its_cause(model, saved):
     data, arrays = saved.read_bytes(), dict(np.load(saved))
     flipped = bytearray(data)
-    flipped[data.index(arrays["buffer_1"].tobytes()) + 20] ^= 1
+    flipped[data.index(arrays["buffer_1"].tobytes()) + 5] ^= 1
     newer = np.array(json.dumps(json.loads(arrays["about"].item()) | {"version": 3}))
     writers = [
         (lambda file: file.write(data[:-30]), "truncated"),
