@@ -15,6 +15,7 @@ from benchmarks.models.layers import noise
 from benchmarks.report import micros, progress, show
 from benchmarks.rows import ROWS
 from pulsejax._lower.native.executable import allocate
+from pulsejax._runtime.native import Builds
 
 ENGINES, PULSES, MOST_KERNELS = ("native", "xla"), (1, 8, 256), 16
 
@@ -91,7 +92,7 @@ def kernels(model: pulsejax.Model, piece: np.ndarray, streams: int) -> list[dict
     """From a build that reads the processor's counter around each kernel, which adds some 20 ns to each."""
     engine: Any = model._engines.named("native")
     with model._planned.settings.live():
-        program = engine.build_step(1, min(streams, engine.largest_batch()), is_timed=True)
+        program = engine.program(Builds.step, 1, min(streams, engine.largest_batch()), True)
     arrays = allocate(program.types)
     arrays[program.inputs - 1][...] = piece
     seconds, ticks = timing.mean_time(program.bound(arrays), 0.5), arrays[-1]

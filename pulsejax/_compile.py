@@ -9,6 +9,7 @@ from pulsejax._ir.values import ancestors
 from pulsejax._plan import pulses
 from pulsejax._plan.builder import Builder
 from pulsejax._plan.clock import find_clock
+from pulsejax._plan.controls import find_controls
 from pulsejax._plan.delays import find_delays
 from pulsejax._plan.fills import check_fills
 from pulsejax._plan.plan import Plan, Schedule
@@ -26,6 +27,8 @@ _INT32 = Limit("The function counts positions, which are int32.", None, "Close t
 def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, unit: int, may_cache: bool) -> Plan:
     """The graph's inputs are the `weights` and then the streams. The first has `unit` frames for each unit of T.
 
+    A weight that is None is a control: each stream has its own value, so the plan may not look at it.
+
     What is refused as it is written is tried again: trusting facts that limit its length, and then with its sums over
     the whole past as recurrences. The refusal is that of the last attempt, which got furthest.
     """
@@ -34,7 +37,7 @@ def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, 
         b = Builder(graph, domain, weights, rules(), trusting)
         b.factoring = factoring
         try:
-            return _passes(b, graph, len(weights), pulse, unit, may_cache)
+            return _passes(b, graph, weights, pulse, unit, may_cache)
         except PulsifyError as refusal:
             if refusal.reason is Reason.PULSE:
                 raise
@@ -46,8 +49,8 @@ def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, 
                 raise
 
 
-def _passes(b: Builder, graph: Graph, weights: int, pulse: int, unit: int, may_cache: bool) -> Plan:
-    inputs, outputs = b.arguments[weights:], b.translate(graph, b.arguments)
+def _passes(b: Builder, graph: Graph, weights: Sequence[Any], pulse: int, unit: int, may_cache: bool) -> Plan:
+    inputs, outputs = b.arguments[len(weights) :], b.translate(graph, b.arguments)
     check_uncomputed(b, outputs)
     checks = [*check_rows(b, outputs), *check_fills(b, outputs)]
     checks += [b.checks[x] for x in ancestors(outputs) if x in b.checks]
@@ -80,6 +83,7 @@ def _passes(b: Builder, graph: Graph, weights: int, pulse: int, unit: int, may_c
         limit,
         multiple,
         b.pinned,
+        find_controls([x for x, given in zip(b.arguments, weights, strict=False) if given is None], values, roots),
     )
     verify(plan)
     return plan

@@ -163,7 +163,7 @@ def test_a_mesh_shards_the_slots_with_no_communication():
     assert all(
         len(x.sharding.device_set) == 4 and x.addressable_shards[0].data.shape[0] == 2 for x in pool._batched.state
     )
-    programs = "".join(step.as_text() for step, _ in pool._batched._steps.values())
+    programs = "".join(step.as_text() for step in pool._batched._steps.values())
     assert not any(word in programs for word in ("all-gather", "all-reduce", "all-to-all", "collective"))
     np.testing.assert_allclose(run(pool.detach(pool.open()), X[:28], 5), offline(X[:28]), atol=1e-4)
 

@@ -1,6 +1,6 @@
 """What `bind` computes once: the constants that steps read, and the tiles that are the same at every step."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -28,19 +28,23 @@ def is_trivial(value: Value) -> bool:
     return spreads or not op.needs or masks.uniform(value) is not None
 
 
-def stored_constants(read: Sequence[Value]) -> list[Value]:
-    """Short of those that are cheaper to make again than to load."""
-    return [value for value in ancestors(read, through=is_trivial) if not is_trivial(value)]
+def stored_constants(read: Sequence[Value], followers: Set[Value], held: Set[Value]) -> list[Value]:
+    """Short of those that are cheaper to make again than to load, and of the `followers` of a stream's controls."""
+
+    def is_made_again(value: Value) -> bool:
+        return value not in held if value in followers else is_trivial(value)
+
+    return [x for x in ancestors(read, through=is_made_again) if not (is_made_again(x) or x in held)]
 
 
-def static_tiles(step: Step) -> Static:
+def static_tiles(step: Step, followers: Set[Value]) -> Static:
     """Such as the projection of a relative position table."""
     static: dict[Key, Tile] = {}
 
     def is_static(key: Key) -> bool:
         if isinstance(key, Grid):
             return step.tick.is_static(key)
-        return key in static or (isinstance(key, Read) and not key.value.timed)
+        return key in static or (isinstance(key, Read) and not key.value.timed and key.value not in followers)
 
     for key, tile in walk(step.tiles):
         if isinstance(key, Read) and not key.value.data and all(map(is_static, tile.inputs)):

@@ -21,6 +21,7 @@ from pulsejax._lower.attention import nest_attention
 from pulsejax._lower.rings import MOST_PULSES, choose_rings, with_rings
 from pulsejax._lower.xla import filters, forms, tuning
 from pulsejax._lower.xla.evaluate import Evaluator
+from pulsejax._plan.controls import following
 from pulsejax._plan.plan import Plan
 from pulsejax._plan.verify import verify_tiles
 
@@ -28,11 +29,13 @@ _LONG_HISTORY = (2**14, 16)  # a shorter one costs XLA less to shift than to ind
 
 
 class State(NamedTuple):
-    """One stream's history. It holds no weights, and depends neither on a step's width nor on the lowering."""
+    """One stream's history and controls. It depends neither on a step's width nor on the lowering."""
 
     clock: jax.Array  # pulses so far; in a model that reads no absolute position it stops growing near 2**31
     flags: jax.Array
     buffers: tuple[Any, ...]
+    controls: tuple[Any, ...] = ()
+    derived: tuple[Any, ...] = ()  # from the controls and the weights
 
 
 class Program:
@@ -51,7 +54,7 @@ class Program:
         A step over rings takes up to `most_pulses`.
         """
         self.plan, self.platform = plan, platform
-        self._tuning = tuning.decide(plan.step(plan.tick()).tiles, platform, bulk)
+        self._tuning = tuning.decide(plan.step(plan.tick()).tiles, platform, bulk, plan.controls.followers)
         self._steps: dict[tuple[Tick, bool], Step] = {}
         self.end_tick = functools.cache(plan.end_tick)
         self.has_panels = self._tuning.has_panels
@@ -67,10 +70,11 @@ class Program:
         roots = [*plan.outputs, *(check.value for check in plan.checks)]
         self._read = [x for x in roots if not x.timed]
         self._read += [x for value in plan.values if value.timed for x in self._tuning.constants_of(value)]
-        self._constants = hoisting.stored_constants(self._read)
+        self._followers = following(plan.controls.given, ancestors(self._read))  # the tuning's own among them
+        self._constants = hoisting.stored_constants(self._read, self._followers, set(plan.controls.derived))
         self._derived = [x for x in self._constants if not isinstance(x.op, (Argument, Literal))]
         self._sources = [x for x in ancestors(self._constants) if not x.op.needs and not hoisting.is_trivial(x)]
-        self._static = hoisting.static_tiles(self.lowered(plan.tick()))
+        self._static = hoisting.static_tiles(self.lowered(plan.tick()), self._followers)
 
     def lowered(self, tick: Tick, on_rings: bool = False) -> Step:
         """The plan's step after each rewrite in turn."""
@@ -99,6 +103,13 @@ class Program:
     def held(self, on_rings: bool) -> list[Kept]:
         return [*self.plan.sizes, *(self.memories if on_rings else ())]
 
+    def fixed_weights(self) -> list[int]:
+        """The places of the prepared weights that no argument has a part in."""
+        values = [*self._constants, *(read.value for read in self._static.stored)]
+        sources = ancestors(values)
+        varying = following([x for x in sources if isinstance(x.op, Argument)], sources)
+        return [k for k, x in enumerate(values) if x not in varying]
+
     def prepare(self, arguments: Sequence[Any]) -> list[Any]:
         """Do all the work that depends on weights alone."""
         given = [x for x in self._constants if isinstance(x.op, (Argument, Literal))]
@@ -115,19 +126,22 @@ class Program:
             known = dict(zip(self._sources, arrays, strict=True))
             derived = evaluate_constants(self._derived, (), known, forms.compute)
             known.update(zip(self._derived, derived, strict=True))
-            evaluator = Evaluator(self.plan.delays, self.plan.tick(), self._with_constants(known), {}, guarded=False)
+            shared = [x for x in self._read if x not in self._followers]
+            evaluator = Evaluator(
+                self.plan.delays, self.plan.tick(), self._with_constants(known, shared), {}, guarded=False
+            )
             evaluator.run(self._static.tiles)
             return derived, [evaluator[key] for key in self._static.stored]
 
         return jax.jit(derive)
 
-    def _with_constants(self, stored: Mapping[Value, Any]) -> dict[Key, Any]:
-        return dict(zip(map(Read, self._read), evaluate_constants(self._read, (), stored), strict=True))
+    def _with_constants(self, stored: Mapping[Value, Any], read: Sequence[Value]) -> dict[Key, Any]:
+        return dict(zip(map(Read, read), evaluate_constants(read, (), stored, forms.compute), strict=True))
 
-    def init(self, weights: Sequence[Any]) -> State:
+    def init(self, weights: Sequence[Any], derived: Sequence[Any] = ()) -> State:
         plan = self.plan
         buffers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tuple(plan.state_shapes.values()))
-        state = State(jnp.zeros((), np.int32), jnp.zeros((), np.int32), buffers)
+        state = State(jnp.zeros((), np.int32), jnp.zeros((), np.int32), buffers, (), tuple(derived))
         if not plan.lead_in:
             return state
         tick = plan.lead_in_tick()
@@ -158,7 +172,8 @@ class Program:
         else:
             horizon, cycle, _ = plan.clock
             clock = jnp.where(clock < horizon, clock, clock - -(-width // cycle) * cycle)
-        state = State(clock, flags, tuple(forms.in_order(evaluator[Written(kept)]) for kept in self.held(on_rings)))
+        buffers = tuple(forms.in_order(evaluator[Written(kept)]) for kept in self.held(on_rings))
+        state = state._replace(clock=clock, flags=flags, buffers=buffers)
         return state, [read and evaluator[read] for read in plan.step(tick).outputs]
 
     def end(
@@ -199,7 +214,9 @@ class Program:
         active: Any = None,
     ) -> Evaluator:
         plan = self.plan
-        arrays = self._with_constants(dict(zip(self._constants, weights, strict=False)))
+        stored = dict(zip(self._constants, weights, strict=False))
+        stored.update(zip(plan.controls.derived, state.derived, strict=True))
+        arrays = self._with_constants(stored, self._read)
         if tick == plan.tick():  # what leads up to a hoisted tile is traced too, and dropped as dead code
             arrays.update(zip(self._static.stored, weights[len(self._constants) :], strict=True))
         arrays.update(zip(self.held(on_rings), state.buffers, strict=True))

@@ -12,6 +12,7 @@ from pulsejax._ir.steps import Check, Kept, Key, Read, Step, Tick, Tiles, Writte
 from pulsejax._ir.values import Value
 from pulsejax._plan import storage
 from pulsejax._plan.clock import Clock
+from pulsejax._plan.controls import Controls
 from pulsejax._plan.delays import Delays
 from pulsejax._plan.steps import Tiler
 from pulsejax._trace.domain import Domain, Limit
@@ -89,6 +90,7 @@ class Plan(Schedule):
     limit: Limit | None  # why, unless it is the user's own max_length
     pulse_multiple: int  # every multiple of this would work as the pulse
     pinned: Mapping[int, np.ndarray]  # the arguments whose values it was derived from
+    controls: Controls
 
     @functools.cached_property
     def state_shapes(self) -> dict[Kept, Any]:

@@ -15,40 +15,48 @@ from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
 from pulsejax._lower.xla.options import cpu_options
 from pulsejax._runtime.batched import Batched, put, types_of
+from pulsejax._runtime.binding import Binding
 from pulsejax._runtime.engine import Batch, Engine, Results, chunk_examples
 from pulsejax._runtime.limits import size_in_bytes
-from pulsejax._runtime.packing import Packing
-from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.packing import Bundle, Packing
 
-_BAKED_BYTES = 2**23  # weights up to this total become part of the program, smallest first
+_BAKED_BYTES = 2**23  # constants up to this total become part of the program, smallest first
 
 
 class Stepper:
-    """One lowering with its weights, as functions of the packed state. Large weights are `passed` to them."""
+    """One lowering, as functions of the packed state and of the weights that are `passed`. Models share it."""
 
     def __init__(self, program: Program, weights: Sequence[Any], packing: Packing) -> None:
-        self.program, self._weights, self._packing = program, weights, packing
-        sizes = np.array([x.nbytes for x in weights], np.int64)
-        order = np.argsort(sizes, kind="stable")
-        self._passed = sorted(order[np.cumsum(sizes[order]) > _BAKED_BYTES].tolist())
-        self.passed = [weights[k] for k in self._passed]
+        self.program, self._packing, self._baked = program, packing, {}
+        room = _BAKED_BYTES
+        for k in sorted(program.fixed_weights(), key=lambda k: weights[k].nbytes):
+            if (room := room - weights[k].nbytes) >= 0:
+                self._baked[k] = weights[k]
+        self._passed = [k for k in range(len(weights)) if k not in self._baked]
+        self._bundle = Bundle([weights[k] for k in self._passed])
 
-    def _all_weights(self, passed: Sequence[Any]) -> list[Any]:
-        given = dict(zip(self._passed, passed, strict=True))
-        return [given.get(k, x) for k, x in enumerate(self._weights)]
+    def passed(self, weights: Sequence[Any]) -> list[Any]:
+        return self._bundle.pack([weights[k] for k in self._passed])
+
+    def _weights(self, passed: Sequence[Any]) -> list[Any]:
+        weights = self._baked | dict(zip(self._passed, self._bundle.unpack(passed), strict=True))
+        return [weights[k] for k in sorted(weights)]
+
+    def init(self, passed: Sequence[Any], derived: Sequence[Any]) -> State:
+        return self.program.init(self._weights(passed), derived)
 
     def step(
         self, width: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any, active: Any = None
-    ) -> tuple[Any, Any, Any]:
-        """The new state, the outputs, and the flags if the data can set any."""
-        state, weights = self._packing.unpack_physical(packed), self._all_weights(passed)
+    ) -> tuple[list[Any], Any, Any]:
+        """The buffers that change, the outputs, and the flags if the data can set any."""
+        state, weights = self._packing.unpack_physical(packed), self._weights(passed)
         state, results = self.program.step(weights, state, chunks, width, guarded=False, on_rings=True, active=active)
         can_fail = bool(self.program.plan.step(self.program.plan.tick()).checks)
-        return self._packing.pack_physical(state), results, state.flags if can_fail else None
+        return self._packing.pack_changing(state), results, state.flags if can_fail else None
 
     def end(self, passed: Sequence[Any], packed: Sequence[Any], rest: Any, *chunks: Any) -> tuple[Any, Any]:
         state = self._packing.unpack(packed)
-        state, results = self.program.end(self._all_weights(passed), state, chunks, rest, guarded=False)
+        state, results = self.program.end(self._weights(passed), state, chunks, rest, guarded=False)
         return results, state.flags
 
     def options(self, width: int = 1, batch: int = 1) -> dict[str, Any]:
@@ -59,57 +67,71 @@ class Stepper:
 class Compiled(Engine):
     name = "xla"
 
-    def __init__(
-        self,
-        planned: Planned,
-        program: Program,
-        weights: Sequence[Any],
-        originals: Sequence[Any],
-        siblings: Callable[[str], Engine],
-    ) -> None:
-        super().__init__(planned, originals, siblings)
+    def __init__(self, binding: Binding, siblings: Callable[[str], Engine]) -> None:
+        super().__init__(binding, siblings)
+        planned, program = binding.planned, binding.program
         self.platform = program.platform
-        example = jax.eval_shape(program.init, weights)
-        self.packing = Packing(program, example)
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), example)
-        self.first = jax.tree.map(np.asarray, jax.jit(program.init)(weights)) if planned.plan.lead_in else zeros
-        self.initial: list[np.ndarray] = self.packing.pack(self.first)
+        self.packing = self.shared("packing", lambda: Packing(program, planned.state_types))
+        self.stepper = self.shared("stepper", lambda: Stepper(program, binding.weights, self.packing))
         self.devices = [_compat.inline_cpu_device()] if program.platform == "cpu" else list(jnp.zeros(()).devices())
-        self._sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
-        self.stepper = Stepper(program, weights, self.packing)
-        self.passed = put(self.stepper.passed, self._sharding)
+        self.sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
+        self.passed = self.passed_to(self.stepper, self.sharding)
+        self.first = self.start(binding.derived)
+        self.initial: list[np.ndarray] = self.packing.pack(self.first)
         self.backlog_width = min(widest(planned.plan), MOST_PULSES)
-        self.state_bytes, self.weight_bytes = size_in_bytes(self.initial), size_in_bytes(self.passed)
+        self.state_bytes = size_in_bytes(self.initial)
+        self.weight_bytes = size_in_bytes(self.passed)
+
+    def shared(self, name: Any, make: Callable[[], Any]) -> Any:
+        return self.planned.shared.once((self.platform, name), make)
 
     @property
     def bulk(self) -> Stepper:
         """The lowering for batches with many rows."""
+        if not self.stepper.program.has_panels:
+            return self.stepper
+        program = self.planned.program(self.platform, True)
+        return self.shared("bulk", lambda: Stepper(program, self._prepared(program), self.packing))
 
-        def make() -> Stepper:
-            program = self.planned.program(self.stepper.program.platform, True)
-            return Stepper(program, program.prepare(self.originals), self.packing)
+    def _prepared(self, program: Program) -> Sequence[Any]:
+        if program is self.binding.program:
+            return self.binding.weights
+        return self.once(program, lambda: program.prepare(self.originals))
 
-        return self.once("bulk", make) if self.stepper.program.has_panels else self.stepper
+    def passed_to(self, stepper: Stepper, sharding: NamedSharding) -> list[Any]:
+        return self.once((stepper, sharding), lambda: put(stepper.passed(self._prepared(stepper.program)), sharding))
+
+    def follow(self, other: Engine) -> None:
+        for key in other.made():
+            if isinstance(key, tuple):
+                self.passed_to(*key)
 
     def place(self, packed: Sequence[np.ndarray]) -> list[Any]:
         with self.planned.settings.live():
-            return jax.device_put([np.array(x, order="C") for x in packed], self._sharding, may_alias=False)
+            return jax.device_put([np.array(x, order="C") for x in packed], self.sharding, may_alias=False)
 
     def _compile(self, fn: Callable[..., Any], width: int, *examples: Any, donated: Any = ()) -> Callable[..., Any]:
-        jitted = jax.jit(fn, in_shardings=self._sharding, out_shardings=self._sharding, donate_argnums=donated)
-        return jitted.lower(*types_of((self.passed, self.initial, *examples))).compile(self.stepper.options(width))
+        jitted = jax.jit(fn, in_shardings=self.sharding, out_shardings=self.sharding, donate_argnums=donated)
+        return jitted.lower(*types_of((self.passed, *examples))).compile(self.stepper.options(width))
+
+    def lead_in(self, derived: tuple[np.ndarray, ...]) -> State:
+        init = self.shared("init", lambda: self._compile(self.stepper.init, 1, derived))
+        with self.planned.settings.live():
+            return jax.tree.map(np.asarray, init(self.passed, derived))
 
     def step(self, width: int) -> Callable[..., Any]:
-        return self._made.get(width) or self.once(width, lambda: self._compile_step(width))
+        return self.shared(width, lambda: self._compile_step(width))
 
     def _compile_step(self, width: int) -> Callable[..., Any]:
-        step = functools.partial(self.stepper.step, width)
-        return self._compile(step, width, *chunk_examples(self.planned, width), donated=1)
+        def step(passed: Any, packed: list[Any], *chunks: Any) -> tuple[list[Any], Any, Any]:
+            changed, results, flags = self.stepper.step(width, passed, packed, *chunks)
+            return changed + packed[len(changed) :], results, flags
+
+        return self._compile(step, width, self.initial, *chunk_examples(self.planned, width), donated=1)
 
     def end(self) -> Callable[..., Any]:
-        return self.once(
-            "end", lambda: self._compile(self.stepper.end, 1, np.int32(0), *chunk_examples(self.planned, 1))
-        )
+        chunks = functools.partial(chunk_examples, self.planned, 1)
+        return self.shared("end", lambda: self._compile(self.stepper.end, 1, self.initial, np.int32(0), *chunks()))
 
     def solo(self, state: State) -> "CompiledSolo":
         return CompiledSolo(self, state)
@@ -121,8 +143,10 @@ class Compiled(Engine):
 class CompiledSolo:
     def __init__(self, compiled: Compiled, state: State) -> None:
         self._compiled, self._settings = compiled, compiled.planned.settings
-        self._packed = compiled.place(compiled.initial if state is compiled.first else compiled.packing.pack(state))
         self._only_summaries = all(out.axis is None for out in compiled.planned.outputs)
+        self._step_of = functools.cache(compiled.step)
+        self._packed: list[Any] = []
+        self.write(state)
 
     def step(self, width: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
         if self._settings.suit_a_step():
@@ -131,7 +155,7 @@ class CompiledSolo:
             return self._step(width, chunks)
 
     def _step(self, width: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
-        self._packed, results, flags = self._compiled.step(width)(self._compiled.passed, self._packed, *chunks)
+        self._packed, results, flags = self._step_of(width)(self._compiled.passed, self._packed, *chunks)
         if self._only_summaries:  # no output to wait for, and the caller may reuse its buffer
             self._packed[0].block_until_ready()
         return [y if y is None else np.array(y) for y in results], 0 if flags is None else int(np.asarray(flags))
@@ -144,3 +168,14 @@ class CompiledSolo:
     def read(self) -> State:
         with self._settings.live():
             return self._compiled.packing.unpack([np.array(x) for x in self._packed])
+
+    def write(self, state: State) -> None:
+        compiled = self._compiled
+        self._packed = compiled.place(compiled.initial if state is compiled.first else compiled.packing.pack(state))
+
+    def steer(self, derived: Sequence[np.ndarray]) -> None:
+        packing = self._compiled.packing
+        self._packed = self._packed[: len(packing.changing)] + self._compiled.place(packing.derived.pack(derived))
+
+    def switch(self, engine: Any) -> None:
+        self._compiled, self._step_of = engine, functools.cache(engine.step)

@@ -28,17 +28,18 @@ def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platf
         )
     program, plan, ports = planned.program(platform), planned.plan, planned.signature.ports
     prepared = program.prepare(originals)
-    state, tree = jax.tree.flatten(jax.eval_shape(program.init, prepared))
+    count, (state, tree) = len(prepared), jax.tree.flatten(planned.state_types)
+    prepared += planned.default_derived(originals)
     weights = [on_host(x) for x in prepared]
     chunks = [jax.ShapeDtypeStruct(port.sized(plan.pulse), port.dtype) for port in ports]
 
     def typed(weights: list[Any]) -> list[Any]:
         """A file holds a random key as its bits."""
-        pairs = zip(weights, prepared, strict=True)
+        pairs = zip(weights[:count], prepared[:count], strict=True)
         return [jax.random.wrap_key_data(x, impl=jax.random.key_impl(w)) if is_key(w.dtype) else x for x, w in pairs]
 
     def init(weights: list[Any]) -> list[Any]:
-        return jax.tree.leaves(program.init(typed(weights)))
+        return jax.tree.leaves(program.init(typed(weights), weights[count:]))
 
     def step(weights: list[Any], state: list[Any], chunks: list[Any]) -> tuple[list[Any], list[Any]]:
         after, results = program.step(typed(weights), jax.tree.unflatten(tree, state), chunks, guarded=False)

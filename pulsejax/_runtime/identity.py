@@ -68,7 +68,7 @@ def adopted(engine: Engine, theirs: Identity, read: Callable[[int, Any], Any]) -
     engine = _rounding_like(theirs, engine)
     ours = identity(engine)
     if ours["inputs"] != theirs["inputs"]:
-        raise Mismatch("other inputs or another pulse")
+        raise Mismatch("other inputs, other controls or another pulse")
     if ours["outputs"] != theirs["outputs"]:
         raise Mismatch("other outputs or delays")
     is_elsewhere = ours["environment"] != theirs["environment"]
@@ -171,12 +171,15 @@ def _describe(engine: Engine, length: int | None) -> Identity:
     ]
     return Identity(
         environment=environment(engine.platform),
-        inputs=[[port.axis, _type(port.dtype, port.sized(plan.pulse))] for port in planned.signature.ports],
+        inputs=[[port.axis, _type(port.dtype, port.sized(plan.pulse))] for port in planned.signature.ports]
+        + [[x.name, _type(x.dtype, x.shape)] for x in planned.signature.controls.leaves],
         outputs=[
             [out.axis, out.rate, out.delay, _type(x.dtype, [n for n in x.shape if isinstance(n, int)])]
             for out, x in zip(planned.outputs, plan.outputs, strict=True)
         ],
-        weights=engine.once("weights", lambda: list(_weights(planned.graph, engine.originals))),
+        weights=engine.once(
+            "weights", lambda: list(_weights(planned.graph, engine.originals, planned.signature.control_places))
+        ),
         length=length,
         results=[sketch(ys, _FLOOR) for ys in zip(*(run.outputs for run in trials), strict=True)],
         program=None if trials else _program(planned.graph),
@@ -184,8 +187,9 @@ def _describe(engine: Engine, length: int | None) -> Identity:
     )
 
 
-def _weights(graph: Graph, arguments: Sequence[jax.Array]) -> Iterator[Weight]:
+def _weights(graph: Graph, arguments: Sequence[jax.Array], controls: Sequence[int]) -> Iterator[Weight]:
     used = {*graph.outputs, *(v for eqn in graph.eqns for v in eqn.inputs)}
+    used -= {graph.inputs[k] for k in controls}
     given = [x for v, x in zip(graph.inputs, arguments, strict=False) if v in used]
     closed_over = {id(x): x for x in _arrays(graph) if x.size > 1 or is_key(x.dtype)}
     for is_argument, arrays in ((True, given), (False, list(closed_over.values()))):

@@ -26,6 +26,7 @@ class Ledger:
         self.stepped = 0
         self.waiting = 0
         self.flags = 0
+        self.controls: tuple[np.ndarray, ...] = ()
         self.broken = False  # a push was cut short, so frames may be missing
         self.pending = [np.zeros(port.shape, port.dtype) for port in self.ports]
         flat = planned.signature.chunk_tree == jax.tree.structure((0,) * len(self.ports))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -16,6 +17,8 @@ from pulsejax._explain import report
 from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import Program, State
 from pulsejax._runtime import archive, exported, limits, saved
+from pulsejax._runtime.binding import Binding
+from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.engines import Engines, obstacle
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.pool import Pool
@@ -29,13 +32,25 @@ class Model:
     Properties that are per output mirror the function's result, with None for an output that has no time axis.
     """
 
-    def __init__(self, planned: Planned, program: Program, weights: Sequence[Any], originals: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        planned: Planned,
+        program: Program,
+        weights: Sequence[Any],
+        originals: Sequence[Any],
+        shared: Sequence[Any],
+    ) -> None:
         self._planned, self._program = planned, program
-        self._weights, self._originals = list(weights), list(originals)
+        self._weights, self._originals, self._shared = list(weights), list(originals), list(shared)
         self._live: Engines | None = None
 
+    @classmethod
+    def _of(cls, planned: Planned, originals: Sequence[Any]) -> Model:
+        program = planned.program(jax.default_backend())
+        return cls(planned, program, program.prepare(originals), originals, planned.shared_constants(originals))
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Planned, Program]]:
-        return (self._weights, self._originals), (self._planned, self._program)
+        return (self._weights, self._originals, self._shared), (self._planned, self._program)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Planned, Program], leaves: Sequence[Any]) -> Model:
@@ -84,10 +99,30 @@ class Model:
         """The most frames that a stream may have, or None if it may run for ever."""
         return self._planned.max_length
 
-    def init(self) -> State:
-        """The state of a new stream."""
+    def init(self, controls: Mapping[str, Any] | None = None) -> State:
+        """The state of a new stream. A control that is not among `controls` has the value that `bind` was given."""
         with self._as_bound():
-            return self._program.init(self._weights)
+            own = self._planned.signature.controls
+            pairs = zip(own.leaves, self._planned.signature.control_places, strict=True)
+            return self._first(
+                own.changed([jnp.asarray(self._originals[k], x.dtype) for x, k in pairs], controls, False)
+            )
+
+    def _first(self, controls: tuple[Any, ...]) -> State:
+        return self._program.init(self._weights, self._derive(controls))._replace(controls=controls)
+
+    def _derive(self, controls: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._planned.derive(self._shared, controls) if self._planned.plan.controls.derived else ()
+
+    def update(self, state: State, /, **controls: Any) -> State:
+        """The same history, with other values of some controls from the next step on. Pure."""
+        with self._as_bound():
+            values = self._planned.signature.controls.changed(self._checked(state).controls, controls, on_host=False)
+            if not self._planned.plan.lead_in:
+                return state._replace(controls=values, derived=self._derive(values))
+            first = self._first(values)  # frames that come before the input are made again, if none has been given out
+            buffers = jax.tree.map(functools.partial(where, state.clock == 0), first.buffers, state.buffers)
+            return state._replace(buffers=buffers, controls=values, derived=first.derived)
 
     def step(self, state: State, *chunks: Any) -> tuple[State, Any]:
         """Take one pulse of each streamed argument, or any whole number of pulses at once. Pure.
@@ -125,13 +160,15 @@ class Model:
         """A batch of states, in which the `rows` (a boolean mask) start a new stream. Pure."""
         return self.hold(state, self.init(), rows)
 
-    def stream(self, resume: archive.Path | None = None, engine: str = "auto") -> Stream:
+    def stream(
+        self, resume: archive.Path | None = None, engine: str = "auto", controls: Mapping[str, Any] | None = None
+    ) -> Stream:
         """A live stream, already compiled: a new one, or the one that `Stream.save` wrote to `resume`.
 
         `engine` is "native", "xla", or "auto" for the faster of those that can run this model.
         """
         chosen = self._engines.choose(engine)
-        return Stream(chosen, saved.start(chosen, resume))
+        return Stream(chosen, saved.steered(chosen, saved.start(chosen, resume), controls))
 
     def pool(self, size: int, mesh: jax.sharding.Mesh | None = None, engine: str = "auto") -> Pool:
         """Slots for `size` live streams, already compiled. With a `mesh` they are spread over its devices."""
@@ -149,13 +186,17 @@ class Model:
         paths = jax.tree.leaves_with_path(planned.out_tree.unflatten(range(len(planned.outputs))))
         inputs = [(port.name, port.unit) for port in planned.signature.ports]
         outputs = [jax.tree_util.keystr(path) for path, _ in paths]
-        unsupported = obstacle(planned, self._originals)
+        unsupported = obstacle(planned)
         return report.explain(planned.plan, inputs, outputs, sample_rate, unsupported, planned.signature.blank)
 
     @property
-    def _engines(self) -> Engines:
+    def _is_traced(self) -> bool:
         placed = jax.device_put(np.zeros((), np.int32))  # under jit even this is traced, whatever the weights are
-        if any(isinstance(x, jax.core.Tracer) for x in (placed, *self._weights, *self._originals)):
+        return any(isinstance(x, jax.core.Tracer) for x in (placed, *self._weights, *self._originals))
+
+    @property
+    def _engines(self) -> Engines:
+        if self._is_traced:
             raise PulsifyError("a live stream cannot start under jit, grad or vmap. Use init, step and end there.")
         if self._planned.settings.mesh.explicit_axes:
             raise PulsifyError(
@@ -164,8 +205,32 @@ class Model:
             )
         if self._live is None:
             with self._planned.compiling, self._planned.settings.live():
-                self._live = self._live or Engines(self._planned, self._program, self._weights, self._originals)
+                self._live = self._live or Engines(
+                    Binding(self._planned, self._program, self._weights, self._originals, self._shared)
+                )
         return self._live
+
+    def _get_ready(self) -> None:
+        """If another model of the plan runs live, do now what a switch to this one would have to."""
+        if not self._planned.engines or self._is_traced:
+            return
+        with self._planned.compiling:
+            for engine in list(self._planned.engines):
+                self._engine_after(engine)
+
+    def _engine_after(self, engine: Engine) -> Engine:
+        planned = engine.planned
+        if planned is not self._planned:
+            if not (planned.is_like(self._planned) and planned.suits(self._originals)):
+                raise PulsifyError(
+                    "the other model has another plan, so it cannot take over this history. Nothing has changed.",
+                    advice="Bind the same function with the same options and shapes, and its weights as arguments.",
+                )
+            with planned.compiling, planned.settings.live():
+                return Model._of(planned, self._originals)._engine_after(engine)
+        successor = self._engines.named(engine.name)
+        successor.follow(engine)
+        return successor
 
     def _as_bound(self) -> contextlib.AbstractContextManager[None]:
         self._planned.settings.check_x64()
@@ -215,11 +280,10 @@ class Model:
         return length // pulse
 
     def _checked(self, state: State) -> State:
-        expected = tuple(self._planned.plan.state_shapes.values())
-        found = [
-            [(x.shape, x.dtype) for x in jax.tree.leaves(tree)] for tree in (getattr(state, "buffers", ()), expected)
-        ]
-        if not isinstance(state, State) or found[0] != found[1] or np.shape(state.clock):
+        def types(state: State) -> list[Any]:
+            return [(x.shape, x.dtype) for x in jax.tree.leaves((state.buffers, state.derived))]
+
+        if not isinstance(state, State) or types(state) != types(self._planned.state_types) or np.shape(state.clock):
             raise PulsifyError("this is not a state of this model. Start from model.init(), and vmap over a batch.")
         return state
 

@@ -11,13 +11,15 @@ import numpy as np
 
 from pulsejax._ir.steps import Kept, Store
 from pulsejax._lower.native import executable
-from pulsejax._lower.native.executable import ArrayType, Executable, allocate
+from pulsejax._lower.native.executable import ArrayType, Executable, Prepared, allocate
+from pulsejax._lower.native.stock import Stock, Weight, aligned_zeros, results_of
 from pulsejax._lower.native.translate import Unsupported
-from pulsejax._lower.native.weights import Weights, aligned_zeros
+from pulsejax._lower.native.weights import Weights, arguments
 from pulsejax._lower.program import Program, State
 from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
 from pulsejax._runtime import limits
+from pulsejax._runtime.binding import Arrays, Binding
 from pulsejax._runtime.engine import Engine, Results, chunk_examples
 from pulsejax._runtime.planned import Planned
 from pulsejax._trace.graph import Graph
@@ -40,22 +42,21 @@ def _types(tree: Any) -> list[ArrayType]:
 class Functions:
     """The untuned program, as functions of the prepared weights and then of flat arrays, the state's first."""
 
-    def __init__(self, planned: Planned, originals: Sequence[Any]) -> None:
-        self._planned, self._originals, plan = planned, originals, planned.plan
+    def __init__(self, planned: Planned) -> None:
+        self._planned, plan, originals = planned, planned.plan, planned.signature.weight_types
         # A wider step pays if it saves reading the weights again, or if it is quick to build and saves calls.
         size = limits.size_in_bytes([*originals, *(v.constant for v in planned.graph.constants() if _is_array(v))])
         pays = size >= _CACHED_BYTES or sum(1 for _ in planned.graph.walk()) <= _FEW_OPERATIONS
         self.backlog_width = min(widest(plan), MOST_PULSES) if pays else 1
         long_history = _RING_BYTES, max(self.backlog_width, 2)
         self.program: Program = planned.program("native", False, long_history, self.backlog_width)
-        counter: Any = jax.ShapeDtypeStruct((), np.int32)
-        self.logical = State(counter, counter, tuple(plan.state_shapes.values()))
+        self.logical = planned.state_types
         physical = jax.eval_shape(self.program.physical, self.logical)
         self.tree: Any = jax.tree.structure(physical)
         self.state = _types(physical)
         buffers = zip(self.program.held(on_rings=True), physical.buffers, strict=True)
         orders = [self._order(kept, x) for kept, buffer in buffers for x in jax.tree.leaves(buffer)]
-        self.orders = [(), (), *orders]
+        self.orders = [(), (), *orders, *(tuple(range(len(x.shape))) for x in physical.derived)]
 
     def _order(self, kept: Kept, x: ArrayType) -> tuple[int, ...]:
         """Time goes outermost where a step has too few frames to fill vectors along it."""
@@ -83,7 +84,7 @@ class Functions:
         return [*self.step_types(1), ArrayType((), np.dtype(np.int32))]
 
     def obstacle(self) -> Unsupported | None:
-        weights = _types(jax.eval_shape(self.program.prepare, self._originals))
+        weights = _types(jax.eval_shape(self.program.prepare, self._planned.signature.weight_types))
 
         def check(fn: Callable[..., list[Any]], types: list[ArrayType]) -> None:
             flat = lambda *arrays: fn(arrays[: len(weights)], *arrays[len(weights) :])
@@ -112,74 +113,98 @@ def _is_array(v: Any) -> bool:
     return isinstance(v.constant, (np.ndarray, jax.Array))
 
 
+class Builds:
+    """A plan's programs, for all models whose weights fit the same 16-bit types."""
+
+    def __init__(self, functions: Functions, given: Sequence[Weight]) -> None:
+        self._functions, self._packed, prepare = functions, Weights(), functions.program.prepare
+        try:
+            self._prepared = executable.precomputed(lambda *arrays: prepare(arrays), given)
+        except Unsupported:  # such as a matrix inverse, or random weights: they are made once, so XLA will do
+            types = jax.eval_shape(prepare, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given])
+            self._prepared = Prepared(results_of(lambda stock: prepare(stock.arguments), types), list)
+
+    def _graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
+        weights, views = self._prepared
+        count = len(weights)
+        return executable.trace(lambda *arrays: fn(views(arrays[:count]), *arrays[count:]), weights, types)
+
+    def step(self, width: int, streams: int, is_timed: bool = False) -> Executable:
+        """For several streams, every array has a first axis more."""
+        functions = self._functions
+        step, types = functools.partial(functions.step, width), functions.step_types(width)
+        if streams == 1:
+            graph, orders = self._graph(step, types), functions.orders
+        else:
+            rows = [ArrayType((streams, *x.shape), x.dtype) for x in types]
+            graph = self._graph(lambda weights, *arrays: jax.vmap(functools.partial(step, weights))(*arrays), rows)
+            orders = [(0, *(axis + 1 for axis in order)) for order in functions.orders]
+        return executable.build(graph, self._packed, orders, len(orders), is_timed=is_timed)
+
+    def end(self) -> Executable:
+        functions = self._functions
+        return executable.build(self._graph(functions.end, functions.end_types()), self._packed, functions.orders)
+
+    def init(self) -> Executable:
+        init = lambda weights, *derived: jax.tree.leaves(self._functions.program.init(weights, derived))
+        return executable.build(self._graph(init, _types(self._functions.logical.derived)), self._packed)
+
+
 class Native(Engine):
     """Raises `Unsupported` for a model that it cannot run to the end."""
 
     name = platform = "native"
 
-    def __init__(self, planned: Planned, originals: Sequence[Any], siblings: Callable[[str], Engine]) -> None:
-        super().__init__(planned, originals, siblings)
-        self.functions = functions = Functions(planned, originals)
+    def __init__(self, binding: Binding, siblings: Callable[[str], Engine]) -> None:
+        super().__init__(binding, siblings)
+        planned, given = binding.planned, arguments(binding.originals)
+        self.functions = functions = planned.shared.once(Functions, lambda: Functions(planned))
+        self._builds = planned.shared.once((Builds, *(x.narrower for x in given)), lambda: Builds(functions, given))
+        self._stock = Stock(binding.originals)
         self.backlog_width, self.devices = functions.backlog_width, jax.local_devices(backend="cpu")[:1]
         self.state_bytes = limits.size_in_bytes(functions.state)
         self.has_result = [out.axis is not None for out in planned.outputs]
-        self._packed = Weights()
-        try:
-            self._weights = executable.precomputed(lambda *arrays: functions.program.prepare(arrays), originals)
-        except Unsupported:  # such as a matrix inverse, or random weights: they are made once, so XLA will do
-            self._weights = functools.partial(list, functions.program.prepare(originals))
         with functions.blaming():
             self.weight_bytes = sum(part.weight_bytes for part in self.step(1).code.parts)
             self.end()
-            self.first = self._first()
+            self.first = self.start(binding.derived)
 
-    def _first(self) -> State:
-        logical = self.functions.logical
-        if not self.planned.plan.lead_in:
-            return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), logical)
-        graph = self._graph(lambda weights: jax.tree.leaves(self.functions.program.init(weights)), [])
-        return jax.tree.unflatten(jax.tree.structure(logical), executable.build(graph, self._packed)())
+    def program(self, build: Callable[..., Executable], *options: Any) -> Executable:
+        """What a method of `Builds` makes, with this model's weights."""
 
-    def _graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
-        return executable.trace(lambda *arrays: fn(self._weights(), *arrays), [], types)
+        def make() -> Executable:
+            builds = self._builds
+            return self.planned.shared.once((builds, build, options), lambda: build(builds, *options)).given(
+                self._stock
+            )
 
-    def build_step(self, width: int, streams: int = 1, is_timed: bool = False) -> Executable:
-        """For several streams, every array has a first axis more."""
-        step, types = functools.partial(self.functions.step, width), self.functions.step_types(width)
-        if streams == 1:
-            graph, orders = self._graph(step, types), self.functions.orders
-        else:
-            rows = [ArrayType((streams, *x.shape), x.dtype) for x in types]
-            graph = self._graph(lambda weights, *arrays: jax.vmap(functools.partial(step, weights))(*arrays), rows)
-            orders = [(0, *(axis + 1 for axis in order)) for order in self.functions.orders]
-        return executable.build(graph, self._packed, orders, len(orders), is_timed=is_timed)
+        return self.once((build, *options), make)
 
-    def step(self, width: int) -> Executable:
-        return self.once(width, lambda: self.build_step(width))
+    def follow(self, other: Engine) -> None:
+        for key in other.made():
+            if isinstance(key, tuple):
+                self.program(*key)
+
+    def lead_in(self, derived: Arrays) -> State:
+        leaves = self.program(Builds.init)(*(np.array(x, order="C") for x in derived))
+        return jax.tree.unflatten(jax.tree.structure(self.functions.logical), leaves)
+
+    def step(self, width: int, streams: int = 1) -> Executable:
+        return self.program(Builds.step, width, streams)
 
     def end(self) -> Executable:
-        functions = self.functions
-        graph = lambda: self._graph(functions.end, functions.end_types())
-        return self.once("end", lambda: executable.build(graph(), self._packed, functions.orders))
-
-    def batched_step(self, streams: int) -> Executable:
-        return self.step(1) if streams == 1 else self.once(("batch", streams), lambda: self.build_step(1, streams))
+        return self.program(Builds.end)
 
     def solo(self, state: State) -> "NativeSolo":
-        return NativeSolo(self, state)
+        solo = NativeSolo(self, allocate(self.step(1).types[: len(self.functions.state)]))
+        if state is self.first and not self.planned.plan.lead_in:  # pages that are never written cost nothing
+            solo.steer(state.derived)
+        else:
+            solo.write(state)
+        return solo
 
     def batch(self, slots: int, devices: Sequence[Any]) -> "NativeBatch":
         return NativeBatch(self, slots)
-
-    def write(self, arrays: Sequence[np.ndarray], state: State) -> None:
-        leaves = jax.tree.leaves(self.functions.program.physical(state))
-        for array, x, order in zip(arrays, leaves, self.functions.orders, strict=True):
-            array[...] = x.transpose(order)
-
-    def read(self, arrays: Sequence[np.ndarray]) -> State:
-        functions = self.functions
-        leaves = [x.transpose(np.argsort(order)).copy() for x, order in zip(arrays, functions.orders, strict=True)]
-        return functions.program.logical(functions.tree.unflatten(leaves))
 
     def largest_batch(self) -> int:
         """Enough streams that a call, and reading the weights, take a twentieth of their time."""
@@ -197,15 +222,35 @@ class Native(Engine):
         return theirs < ours
 
 
-class NativeSolo:
+class NativeHeld:
+    def __init__(self, functions: Functions, state: list[np.ndarray]) -> None:
+        self._functions, self._state = functions, state
+
+    def read(self) -> State:
+        functions = self._functions
+        leaves = [x.transpose(np.argsort(order)).copy() for x, order in zip(self._state, functions.orders, strict=True)]
+        return functions.program.logical(functions.tree.unflatten(leaves))
+
+    def write(self, state: State) -> None:
+        leaves = jax.tree.leaves(self._functions.program.physical(state))
+        for array, x, order in zip(self._state, leaves, self._functions.orders, strict=True):
+            array[...] = x.transpose(order)
+
+    def steer(self, derived: Arrays) -> None:
+        for array, x in zip(self._state[len(self._state) - len(derived) :], derived, strict=True):
+            array[...] = x
+
+
+class NativeSolo(NativeHeld):
     """A push copies its input into arrays whose addresses the code already has, and its output out of others."""
 
-    def __init__(self, engine: Native, state: State) -> None:
-        self._engine, count = engine, len(engine.functions.state)
-        self._state = allocate(engine.step(1).types[:count])
-        if state is not engine.first or engine.planned.plan.lead_in:  # pages that are never written cost nothing
-            engine.write(self._state, state)
-        self._flags = self._state[_FLAGS] if engine.can_fail else None
+    def __init__(self, engine: Native, state: list[np.ndarray]) -> None:
+        super().__init__(engine.functions, state)
+        self._flags = state[_FLAGS] if engine.can_fail else None
+        self.switch(engine)
+
+    def switch(self, engine: Any) -> None:
+        self._engine: Native = engine
         self._calls = {1: self._bound(engine.step(1))}
 
     def _bound(self, program: Executable) -> tuple[Callable[[], None], list[np.ndarray], list[np.ndarray | None]]:
@@ -227,9 +272,6 @@ class NativeSolo:
         *results, flags = self._engine.end()(*self._state, *chunks, np.array(rest, np.int32))
         return results, flags.item()
 
-    def read(self) -> State:
-        return self._engine.read(self._state)
-
 
 class NativeBatch:
     """Each array has a row for every slot. Neighbouring slots are stepped where they lie, and others in a copy.
@@ -238,15 +280,19 @@ class NativeBatch:
     """
 
     def __init__(self, engine: Native, slots: int) -> None:
-        self._engine, self._count, self._inputs = engine, len(engine.functions.state), engine.step(1).inputs
+        self._count, self._inputs = len(engine.functions.state), engine.step(1).inputs
         largest = min(engine.largest_batch(), slots)
-        sizes = sorted({min(2**k, largest) for k in range(largest.bit_length() + 1)})
-        self._programs = {size: engine.batched_step(size) for size in sizes}
-        self._scratch = aligned_zeros(max(program.code.scratch_bytes for program in self._programs.values()))
+        self._sizes = sorted({min(2**k, largest) for k in range(largest.bit_length() + 1)})
         self._rows, self._spare = (
             allocate([ArrayType((rows, *x.shape), x.dtype) for x in engine.step(1).types]) for rows in (slots, largest)
         )
-        self._calls: dict[tuple[int, int | None], Callable[[], None]] = {}
+        self.switch(engine)
+
+    def switch(self, engine: Any) -> None:
+        programs = {size: engine.step(1, size) for size in self._sizes}
+        scratch = aligned_zeros(max(program.code.scratch_bytes for program in programs.values()))
+        calls: dict[tuple[int, int | None], Callable[[], None]] = {}
+        self.engine, self._programs, self._scratch, self._calls = engine, programs, scratch, calls
 
     def _run(self, size: int, first: int | None) -> None:
         """On the slots from `first`, or on the spare rows."""
@@ -275,14 +321,15 @@ class NativeBatch:
         for start in range(0, len(ordered), largest):
             self._advance(ordered[start : start + largest])
         outputs = iter(self._rows[self._inputs :])
-        results = [next(outputs)[index] if has_result else None for has_result in self._engine.has_result]
-        return range(len(slots)), results, self._rows[_FLAGS][index] if self._engine.can_fail else None
+        results = [next(outputs)[index] if has_result else None for has_result in self.engine.has_result]
+        return range(len(slots)), results, self._rows[_FLAGS][index] if self.engine.can_fail else None
 
-    def read(self, slot: int) -> State:
-        return self._engine.read([x[slot, ...] for x in self._rows[: self._count]])
+    def held(self, slot: int) -> NativeHeld:
+        return NativeHeld(self.engine.functions, [x[slot, ...] for x in self._rows[: self._count]])
 
-    def write(self, slot: int, state: State) -> None:
-        self._engine.write([x[slot, ...] for x in self._rows[: self._count]], state)
+    @contextlib.contextmanager
+    def alone(self, slot: int) -> Iterator[NativeSolo]:
+        yield NativeSolo(self.engine, [x[slot, ...] for x in self._rows[: self._count]])
 
     def recover(self) -> bool:
         return True

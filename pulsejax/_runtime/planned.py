@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ import numpy as np
 
 from pulsejax import _compat
 from pulsejax._compile import make_plan
+from pulsejax._define.constants import evaluate_constants
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._events import EventsOutput, Listing
 from pulsejax._index.coords import T, at_length
 from pulsejax._index.expr import INF, Size, evaluate
 from pulsejax._ir.steps import Flag
-from pulsejax._lower.program import Program
+from pulsejax._lower.program import Program, State
+from pulsejax._plan.controls import Controls
 from pulsejax._runtime import limits
+from pulsejax._runtime.once import Once
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
 from pulsejax._trace.graph import Graph
@@ -88,7 +92,7 @@ class Planned:
         self._trace = Tracer(signature.call, signature.types)
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
-        refusals = []
+        refusals, weights = [], [None if k in signature.control_places else x for k, x in enumerate(weights)]
         sampler = Sampler(self._trace, signature.pulse, multiple, longest, example, self.unit)
         for self.graph, domain in sampler.regimes():
             try:
@@ -103,6 +107,9 @@ class Planned:
         limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
         self.outputs, self.out_tree = self._describe_outputs()
         self.program = functools.cache(functools.partial(Program, self.plan))
+        self.shared = Once(self.compiling, settings)  # the live engines' code
+        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # of the models that are alive
+        self.derive = jax.jit(functools.partial(_derive, self.plan.controls))
         self.scans: dict[Program, Callable[..., Any]] = {}  # jitted, behind pulsed(x)
 
     def check_exportable(self) -> None:
@@ -137,6 +144,21 @@ class Planned:
             else:
                 outputs.append(Output(None, None, None, 0, None))
         return outputs, tree
+
+    @functools.cached_property
+    def state_types(self) -> State:
+        """Of the state that engines hold, which leaves the controls themselves out."""
+        counter: Any = jax.ShapeDtypeStruct((), np.int32)
+        derived = tuple(jax.ShapeDtypeStruct(x.sized(), x.dtype) for x in self.plan.controls.derived)
+        return State(counter, counter, tuple(self.plan.state_shapes.values()), (), derived)
+
+    def shared_constants(self, originals: Sequence[Any]) -> list[Any]:
+        return [jnp.asarray(x) for x in evaluate_constants(self.plan.controls.shared, originals)]
+
+    def default_derived(self, originals: Sequence[Any]) -> tuple[Any, ...]:
+        if not self.plan.controls.derived:
+            return ()
+        return self.derive(self.shared_constants(originals), [originals[k] for k in self.signature.control_places])
 
     def per_output(self, read: Callable[[Output], Any]) -> Any:
         return self.out_tree.unflatten([None if out.axis is None else read(out) for out in self.outputs])
@@ -202,6 +224,16 @@ class Planned:
                     advice = "Pass what changes as an array argument, or bind a copy of it."
                 advice += "\nThe stream is still open. close(check=False) ends it by the plan that bind made."
                 raise PulsifyError(problem, error.reason, error.lines, advice.lstrip()) from error.__cause__
+
+    def is_like(self, other: "Planned") -> bool:
+        """Whether another plan, of another `pulsify` or made since, is for the same function and options."""
+        ours, theirs = ((x.signature.key, x.settings, x.plan.domain, x.plan.capacity) for x in (self, other))
+        if ours != theirs:
+            return False
+        length = self.length_near(max(_USUAL_LENGTH, 2 * self.plan.domain.shortest))
+        with self.settings.as_bound():
+            traced = other._trace(length)
+        return isinstance(traced, Graph) and all(matches(x.graph, traced, length) for x in (self, other))
 
     def confirm_afresh(self) -> bool:
         """Whether the plan holds, now that something which the function can read has changed."""
@@ -287,6 +319,12 @@ class Planned:
     @property
     def max_length(self) -> int | None:
         return None if self.plan.longest == INF else self.signature.frames(int(self.plan.longest))
+
+
+def _derive(controls: Controls, shared: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
+    known = dict(zip([*controls.shared, *controls.given], [*shared, *given], strict=True))
+    pairs = zip(controls.derived, evaluate_constants(controls.derived, (), known), strict=True)
+    return tuple(jnp.asarray(array, x.dtype) for x, array in pairs)
 
 
 def _is_events(x: Any) -> bool:

@@ -12,9 +12,11 @@ import jax
 
 from pulsejax._errors import PulsifyError
 from pulsejax._runtime import archive, limits, saved
-from pulsejax._runtime.engine import Engine
+from pulsejax._runtime.engine import Engine, successor
 from pulsejax._runtime.ledger import Ledger, Piece
 from pulsejax._runtime.stream import Stream
+
+_LONG_BACKLOG = 32  # pulses that are worth taking a stream out of the batch for
 
 
 class Tenant(NamedTuple):
@@ -39,14 +41,18 @@ class Pool:
         rows = size if devices[0].platform == "cpu" else -(-size // len(devices))  # CPU devices share one memory
         state = rows * engine.state_bytes
         limits.check_room(f"the state of {rows} streams", state, devices[0], "Make the pool smaller.")
-        self.size, self._engine, self._settings = size, engine, engine.planned.settings
+        self.size, self._settings = size, engine.planned.settings
         with engine.planned.compiling, self._settings.live():
             self._batched = engine.batch(size, devices)
-        engine.end()  # compiled now, so that no close waits for it
+        engine.prepare()
         self._open: dict[int, Tenant] = {}
         self._free: list[int] = []
         self._keys = itertools.count()
         self._lock = threading.RLock()
+
+    @property
+    def _engine(self) -> Engine:
+        return self._batched.engine
 
     @property
     def engine(self) -> str:
@@ -59,21 +65,26 @@ class Pool:
     def __reduce__(self) -> NoReturn:
         raise PulsifyError("a pool cannot be copied or pickled. Use pool.save(key, path) and pool.open(resume=path).")
 
-    def open(self, resume: archive.Path | Stream | None = None) -> int:
+    def open(self, resume: archive.Path | Stream | None = None, controls: Mapping[str, Any] | None = None) -> int:
         """Start a stream and return its key, which is never used again.
 
         `resume` continues a saved stream, or takes over a live `Stream` of this model, which is then closed.
         """
+        engine = self._engine
         if isinstance(resume, Stream):
             live, state = resume, resume._solo
-            snapshot = saved.moved(resume._snapshot(), resume._engine, self._engine)
+            snapshot = saved.moved(resume._snapshot(), resume._engine, engine)
         else:
-            live, state, snapshot = None, None, saved.start(self._engine, resume)
+            live, state, snapshot = None, None, saved.start(engine, resume)
+        snapshot = saved.steered(engine, snapshot, controls)
         key = -1
         try:
             with self._lock, self._settings.live():
                 key, slot = next(self._keys), self._take_slot()
-                self._batched.write(slot, snapshot.state)
+                held = self._batched.held(slot)
+                held.write(snapshot.state)
+                if engine is not self._engine:  # another thread has switched meanwhile
+                    self._engine.steer(snapshot.ledger, held, snapshot.ledger.controls)
                 self._open[key] = Tenant(slot, snapshot.ledger)
                 if live is not None:
                     live._solo = None
@@ -97,12 +108,12 @@ class Pool:
         try:
             with self._lock, contextlib.nullcontext() if self._settings.suit_a_step() else self._settings.live():
                 ledgers = {key: self._find(key).ledger for key in pieces}
-                is_steady = ledgers and all(ledger.is_steady((pieces[key],)) for key, ledger in ledgers.items())
-                accepted = None if is_steady else [self._accept(key, pieces[key]) for key in ledgers]
+                uneven = [key for key, ledger in ledgers.items() if not ledger.is_steady((pieces[key],))]
+                accepted = {key: self._accept(key, pieces[key]) for key in uneven}
                 touched = ledgers.values()
                 for ledger in touched:  # no other thread may see them half advanced
                     ledger.broken = True
-                results = self._push_steady(ledgers, pieces) if accepted is None else self._push(ledgers, accepted)
+                results = self._push(ledgers, pieces, accepted)
                 for ledger in touched:
                     ledger.broken = False
                 return results
@@ -110,21 +121,39 @@ class Pool:
             self._recover(touched)
             raise
 
-    def _push(self, ledgers: dict[int, Ledger], accepted: Sequence[Piece]) -> dict[int, Any]:
-        for ledger, piece in zip(ledgers.values(), accepted, strict=True):
-            ledger.add(piece)
-        since = {key: ledger.stepped for key, ledger in ledgers.items()}
-        steps: dict[int, list[Any]] = {key: [] for key in ledgers}
-        while chunks := {key: ledger.take(1) for key, ledger in ledgers.items() if ledger.ready}:
-            for key, results in self._step(chunks).items():
-                steps[key].append(results)
-        return {key: ledger.emit(steps[key], since[key]) for key, ledger in ledgers.items()}
+    def _push(
+        self, ledgers: dict[int, Ledger], pieces: Mapping[int, Any], accepted: dict[int, Piece]
+    ) -> dict[int, Any]:
+        """The pieces that were not `accepted` one by one are steady pulses."""
+        steady = {key: (x,) for key, x in pieces.items() if key not in accepted}
+        for key in steady:
+            ledgers[key].stepped += ledgers[key].pulse
+        for key, piece in accepted.items():
+            ledgers[key].add(piece)
+        since = {key: ledgers[key].stepped for key in accepted}
+        steps: dict[int, list[Any]] = {key: [] for key in accepted}
+        first: dict[int, list[Any]] = {}
+        chunks, waiting = steady, {key: ledgers[key] for key in accepted}
+        while (waiting := self._after_backlogs(waiting, steps)) or chunks:
+            stepped = self._step(chunks | {key: ledger.take(1) for key, ledger in waiting.items()})
+            for key in waiting.keys() & stepped.keys():
+                steps[key].append(stepped[key])
+            first, chunks = stepped if chunks else first, {}
+        listed = self._engine.planned.out_tree.unflatten
+        return {
+            key: listed(first[key]) if key in steady and key in first else s.emit(steps.get(key, []), since.get(key, 0))
+            for key, s in ledgers.items()
+        }
 
-    def _push_steady(self, ledgers: dict[int, Ledger], pieces: Mapping[int, Any]) -> dict[int, Any]:
-        for ledger in ledgers.values():
-            ledger.stepped += ledger.pulse
-        results, tree = self._step({key: (x,) for key, x in pieces.items()}), self._engine.planned.out_tree
-        return {key: tree.unflatten(results[key]) if key in results else s.emit([], 0) for key, s in ledgers.items()}
+    def _after_backlogs(self, ledgers: dict[int, Ledger], steps: dict[int, list[Any]]) -> dict[int, Ledger]:
+        """Work off long backlogs as a solo stream would, and return the streams that still have a pulse ready."""
+        widest = self._engine.backlog_width
+        for key, ledger in ledgers.items():
+            leave = 0 if len(ledgers) == 1 else widest - 1 if widest > 1 else ledger.ready
+            if ledger.ready >= _LONG_BACKLOG and ledger.ready > leave:
+                with self._batched.alone(self._open[key].slot) as solo:
+                    steps[key] += self._engine.advance(ledger, solo, leave)
+        return {key: ledger for key, ledger in ledgers.items() if ledger.ready}
 
     def _step(self, chunks: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
         """One pulse for each of these streams, and the outputs of those that set no flag."""
@@ -145,6 +174,36 @@ class Pool:
             if not self._batched.recover():
                 for tenant in self._open.values():
                     tenant.ledger.broken = True
+
+    def update(self, key: int, /, **controls: Any) -> None:
+        """As `Stream.update`, for one stream."""
+        try:
+            with self._lock, self._settings.live():
+                slot, ledger = self._find(key)
+                ledger.check_whole()
+                self._engine.steer(
+                    ledger, self._batched.held(slot), self._engine.binding.changed(ledger.controls, controls)
+                )
+        except BaseException:
+            self._recover(())
+            raise
+
+    def switch(self, model: Any) -> None:
+        """As `Stream.switch`, for all streams at once, and for those that open later."""
+        engine = successor(self._engine, model)
+        try:
+            with self._lock, self._settings.live():
+                whole = [tenant for tenant in self._open.values() if not tenant.ledger.broken]
+                steered = whole if engine.planned.plan.controls.derived or engine.planned.plan.lead_in else []
+                for _, ledger in steered:  # until it has the new weights in what is derived from them
+                    ledger.broken = True
+                self._batched.switch(engine)
+                for slot, ledger in steered:
+                    engine.steer(ledger, self._batched.held(slot), ledger.controls)
+                    ledger.broken = False
+        except BaseException:
+            self._recover(())
+            raise
 
     def close(self, key: int, check: bool = True) -> Any:
         """End a stream and free its slot. If it cannot end at this length it stays open; `detach` always frees it.
@@ -174,8 +233,8 @@ class Pool:
         """As `Stream.save`. The stream stays in the pool."""
         with self._lock:
             self._find(key).ledger.check_whole()
-            snapshot = self._snapshot(key)
-        saved.save(path, self._engine, snapshot)
+            engine, snapshot = self._engine, self._snapshot(key)
+        saved.save(path, engine, snapshot)
 
     def _accept(self, key: int, piece: Any) -> Piece:
         several, ledger = self._engine.planned.signature.arguments_streamed > 1, self._open[key].ledger
@@ -193,7 +252,7 @@ class Pool:
     def _snapshot(self, key: int) -> saved.Snapshot:
         slot, ledger = self._find(key)
         with self._settings.live():
-            return saved.Snapshot(copy.copy(ledger), self._batched.read(slot))
+            return saved.Snapshot(copy.copy(ledger), self._batched.held(slot).read())
 
     def _take_slot(self) -> int:
         if len(self._free) + len(self._open) != self.size:  # at first, and after an interrupted call

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._runtime import limits
+from pulsejax._runtime.controls import as_arrays, names_of, with_defaults
 from pulsejax._runtime.model import Model
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.settings import Settings
@@ -25,7 +26,14 @@ class Pulsed:
     """A function that can run pulse by pulse. Call it on whole sequences, or `bind` it to stream."""
 
     def __init__(
-        self, fn: Callable[..., Any], pulse: Any, in_axes: Any, max_length: Any, length_multiple: int, lead: Any = 0
+        self,
+        fn: Callable[..., Any],
+        pulse: Any,
+        in_axes: Any,
+        max_length: Any,
+        length_multiple: int,
+        lead: Any = 0,
+        controls: Any = (),
     ) -> None:
         if not callable(fn):
             raise PulsifyError(f"pulsify takes a function or a module, not {type(fn).__name__}.")
@@ -36,21 +44,30 @@ class Pulsed:
         longest = None if max_length is None else limits.positive("max_length", max_length, limits.MOST_LENGTH)
         self._limits = longest, limits.positive("length_multiple", length_multiple, limits.MOST_PULSE)
         self._lead = 0 if limits.integer(lead) == 0 else limits.positive("lead", lead, limits.MOST_PULSE)
+        self._controls = names_of(controls)
         self._plans: dict[Hashable, tuple[Planned, Surroundings]] = {}
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pulsed, (self._fn, self._pulse, self._in_axes, *self._limits, self._lead)
+        return Pulsed, (self._fn, self._pulse, self._in_axes, *self._limits, self._lead, self._controls)
 
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Planned, list[Any], list[Any]]:
-        signature = Signature(self._fn, args, kwargs, self._in_axes, self._pulse, self._lead, self._limits[1])
+        given = with_defaults(self._fn, args, kwargs, self._controls)
+        kwargs = as_arrays(given, self._controls)
+        signature = Signature(
+            self._fn, args, kwargs, self._in_axes, self._pulse, self._lead, self._limits[1], self._controls
+        )
         settings = Settings.current()
         weights, streamed = signature.split(self._fn, args, kwargs)
         example, key = signature.length(streamed) + signature.blank, (signature.key, settings)
         with self._lock, settings.kept():
             planned, before = self._plans.pop(key, (None, None))
             if planned is None or before is None or not _still_holds(planned, before, weights):
-                planned = self._plan(signature, settings, weights, example)
+                try:
+                    planned = self._plan(signature, settings, weights, example)
+                except PulsifyError as refusal:
+                    self._blame_controls(refusal, args, given)
+                    raise
             planned.confirm_example(example)
             if planned.is_reusable:
                 self._plans[key] = planned, Surroundings(planned.signature.statics)
@@ -67,6 +84,21 @@ class Pulsed:
             # The function is all library code, so the user's line is the one that handed it over.
             raise PulsifyError(error.problem, error.reason, [calling_line()], error.advice) from error.__cause__
 
+    def _blame_controls(self, refusal: PulsifyError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raise if the function streams once the controls are ordinary arguments."""
+        if not self._controls:
+            return
+        try:
+            Pulsed(self._fn, self._pulse, self._in_axes, *self._limits, self._lead)._planned(args, kwargs)
+        except PulsifyError:
+            return
+        raise PulsifyError(
+            f"a control ({', '.join(self._controls)}) shapes the plan, which all streams share: {refusal.problem}",
+            Reason.INPUT,
+            refusal.lines,
+            "Take it out of controls and bind a model for each value, or clip it to a fixed range with jnp.clip.",
+        ) from None
+
     def bind(self, *args: Any, **kwargs: Any) -> Model:
         """Trace, plan, and prepare the weights. Streamed arguments are only examples, of any length."""
         planned, weights, _ = self._planned(args, kwargs)
@@ -75,8 +107,9 @@ class Pulsed:
         with planned.compiling, planned.settings.kept():
             # The caller may overwrite or donate its arrays, and the model needs them for as long as it lives.
             weights = [x if isinstance(x, jax.core.Tracer) else jnp.array(x) for x in weights]
-            program = planned.program(jax.default_backend())
-            return Model(planned, program, program.prepare(weights), weights)
+            model = Model._of(planned, weights)
+        model._get_ready()
+        return model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function's result on whole sequences, computed in pieces of bounded size."""
@@ -100,12 +133,19 @@ def pulsify(
     max_length: int | None = ...,
     length_multiple: int = ...,
     lead: int = ...,
+    controls: Sequence[str] = ...,
 ) -> Pulsed: ...
 
 
 @overload
 def pulsify(
-    *, pulse: Any = ..., in_axes: Any = ..., max_length: int | None = ..., length_multiple: int = ..., lead: int = ...
+    *,
+    pulse: Any = ...,
+    in_axes: Any = ...,
+    max_length: int | None = ...,
+    length_multiple: int = ...,
+    lead: int = ...,
+    controls: Sequence[str] = ...,
 ) -> Callable[[Callable[..., Any]], Pulsed]: ...
 
 
@@ -117,6 +157,7 @@ def pulsify(
     max_length: int | None = None,
     length_multiple: int = 1,
     lead: int = 0,
+    controls: Sequence[str] = (),
 ) -> Any:
     """Turn a function of whole sequences into one that streams. Also a decorator.
 
@@ -127,6 +168,7 @@ def pulsify(
         max_length: A bound on the length, for full causal attention and position tables.
         length_multiple: A promise that the length is a multiple of this, checked when the stream ends.
         lead: The frames that the first step takes, if not a pulse. `length_multiple` counts from there.
+        controls: The keyword arguments that each stream has its own value of. Those given to `bind` are the defaults.
 
     Lengths count frames of the first streamed array.
 
@@ -136,5 +178,5 @@ def pulsify(
     ([1.0, 3.0], [6.0])
     """
     if fn is None:
-        return lambda fn: Pulsed(fn, pulse, in_axes, max_length, length_multiple, lead)
-    return Pulsed(fn, pulse, in_axes, max_length, length_multiple, lead)
+        return lambda fn: Pulsed(fn, pulse, in_axes, max_length, length_multiple, lead, controls)
+    return Pulsed(fn, pulse, in_axes, max_length, length_multiple, lead, controls)

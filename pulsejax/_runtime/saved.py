@@ -5,7 +5,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +33,21 @@ class Snapshot(NamedTuple):
 def start(engine: Engine, resume: archive.Path | None) -> Snapshot:
     if resume is not None and not isinstance(resume, (str, os.PathLike)):
         raise PulsifyError(f"resume takes the path of a saved stream, not {type(resume).__name__}.")
-    return Snapshot(Ledger.of_new_stream(engine.planned), engine.first) if resume is None else _load(resume, engine)
+    if resume is not None:
+        return _load(resume, engine)
+    ledger = Ledger.of_new_stream(engine.planned)
+    ledger.controls = engine.binding.defaults
+    return Snapshot(ledger, engine.first)
+
+
+def steered(engine: Engine, snapshot: Snapshot, changes: Mapping[str, Any] | None) -> Snapshot:
+    """With other values of some controls."""
+    if changes is None:
+        return snapshot
+    ledger, state = snapshot
+    ledger.controls = engine.binding.changed(ledger.controls, changes)
+    derived = engine.binding.derive(ledger.controls)
+    return Snapshot(ledger, state._replace(derived=derived) if ledger.stepped else engine.start(derived))
 
 
 def save(path: archive.Path, engine: Engine, snapshot: Snapshot) -> None:
@@ -48,6 +62,7 @@ def save(path: archive.Path, engine: Engine, snapshot: Snapshot) -> None:
     }
     arrays = {f"input_{k}": as_bytes(x) for k, x in enumerate(ledger.pending)}
     arrays |= {f"buffer_{k}": as_bytes(x) for k, x in enumerate(jax.tree.leaves(state.buffers))}
+    arrays |= {f"control_{k}": as_bytes(x) for k, x in enumerate(ledger.controls)}
     archive.write(path, about, arrays)
 
 
@@ -57,7 +72,7 @@ def moved(snapshot: Snapshot, origin: Engine, engine: Engine) -> Snapshot:
         return snapshot
     old, ledger = snapshot.ledger, Ledger(engine.planned)
     ledger.stepped, ledger.waiting, ledger.flags, ledger.pending = old.stepped, old.waiting, old.flags, old.pending
-    buffers = snapshot.state.buffers
+    buffers, ledger.controls = snapshot.state.buffers, old.controls
     try:
         return _snapshot(engine, ledger, adopted(engine, identity(origin), lambda k, _: buffers[k]))
     except Mismatch as mismatch:
@@ -67,7 +82,7 @@ def moved(snapshot: Snapshot, origin: Engine, engine: Engine) -> Snapshot:
 def _snapshot(engine: Engine, ledger: Ledger, buffers: tuple[Any, ...]) -> Snapshot:
     engine.planned.check_length(ledger.stepped + ledger.waiting, ended=False)
     counters: list[Any] = [np.array(n, np.int32) for n in (_clock(engine.planned.plan, ledger), ledger.flags)]
-    return Snapshot(ledger, State(counters[0], counters[1], buffers))
+    return Snapshot(ledger, State(counters[0], counters[1], buffers, (), engine.binding.derive(ledger.controls)))
 
 
 def _clock(plan: Plan, ledger: Ledger) -> int:
@@ -139,7 +154,11 @@ def _read(path: archive.Path, members: zipfile.ZipFile, engine: Engine) -> Snaps
     ledger.pending = [
         array(f"input_{k}", port.sized(ledger.waiting), port.dtype) for k, port in enumerate(ledger.ports)
     ]
-    ledger.flags = int(about["flags"])
+    ledger.flags, controls = int(about["flags"]), engine.planned.signature.controls.leaves
+    if about["version"] == 1:  # those arguments were among the weights, which have been compared
+        ledger.controls = engine.binding.defaults
+    else:
+        ledger.controls = tuple(array(f"control_{k}", x.shape, x.dtype) for k, x in enumerate(controls))
     return _snapshot(engine, ledger, buffers)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._errors import PulsifyError
+from pulsejax._runtime.controls import Controls
 from pulsejax._runtime.limits import MOST_PULSE, brief, integer, positive
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
@@ -109,6 +110,7 @@ class Signature:
         pulse: Any,
         lead: int = 0,
         multiple: int = 1,
+        controls: Sequence[str] = (),
     ) -> None:
         leaves, self._tree = jax.tree.flatten((args, kwargs, fn))
         named, names = jax.tree.leaves_with_path(args), _argument_names(fn, len(args))
@@ -131,13 +133,16 @@ class Signature:
         self.blank = -(lead // unit) % math.lcm(self.pulse, math.lcm(multiple, unit) // unit)
         self._streamed = list(streamed)
         self._weights = [k for k, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS) and k not in streamed]
+        self.controls = Controls(kwargs, controls, len(named))
+        self.control_places = [self._weights.index(k) for k in self.controls.places]  # among the weights
         self._static = [None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
         self.weight_types = [_abstract(leaves[k]) for k in self._weights]
         marks = jax.tree.unflatten(jax.tree.structure(args), [0 if k in streamed else None for k in range(len(named))])
         self.chunk_tree: Any = jax.tree.structure(tuple(arg for arg in marks if jax.tree.leaves(arg)))
         self.arguments_streamed = sum(bool(jax.tree.leaves(arg)) for arg in marks)
         statics = tuple(map(_static_key, self._static))
-        self.key = (self._tree, statics, tuple(self.ports), tuple(self._streamed), tuple(self.weight_types), self.pulse)
+        chosen = self.pulse, self.blank, tuple(controls)
+        self.key = (self._tree, statics, tuple(self.ports), tuple(self._streamed), tuple(self.weight_types), chosen)
 
     @property
     def statics(self) -> list[Any]:

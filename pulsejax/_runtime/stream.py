@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from pulsejax._errors import PulsifyError
 from pulsejax._runtime import archive, saved
-from pulsejax._runtime.engine import Engine
+from pulsejax._runtime.engine import Engine, successor
 from pulsejax._runtime.ledger import Piece
 
 
@@ -14,9 +14,7 @@ class Stream:
 
     def __init__(self, engine: Engine, snapshot: saved.Snapshot) -> None:
         self._engine, self._ledger, self._listed = engine, snapshot.ledger, engine.planned.out_tree.unflatten
-        for width in 1, engine.backlog_width:  # compiled now, so that no push waits, and no close
-            engine.step(width)
-        engine.end()
+        engine.prepare()
         self._solo: Any = engine.solo(snapshot.state)
 
     @property
@@ -44,18 +42,31 @@ class Stream:
             raise
 
     def _advance(self, piece: Piece) -> Any:
-        ledger, widest = self._ledger, self._engine.backlog_width
+        ledger = self._ledger
         ledger.add(piece)
-        since, steps = ledger.stepped, []
-        while ready := ledger.ready:
-            width = widest if ready >= widest else 1
-            results, flags = self._solo.step(width, ledger.take(width))
-            steps.append(self._fail(flags) if flags else results)
+        since, steps = ledger.stepped, self._engine.advance(ledger, self._solo)
+        self._engine.planned.raise_for(ledger.flags)
         return ledger.emit(steps, since)
 
     def _fail(self, flags: int) -> Any:
         self._ledger.fail(flags)
         self._engine.planned.raise_for(flags)
+
+    def update(self, /, **controls: Any) -> None:
+        """Change some controls from the next step on. The history stays, and a refused value changes nothing."""
+        self._check_open()
+        self._ledger.check_whole()
+        self._engine.steer(self._ledger, self._solo, self._engine.binding.changed(self._ledger.controls, controls))
+
+    def switch(self, model: Any) -> None:
+        """Go on with the weights of another model of the same function, over the same history and controls."""
+        self._check_open()
+        self._ledger.check_whole()
+        engine = successor(self._engine, model)
+        self._ledger.broken = True  # until every part has the new weights
+        self._solo.switch(engine)
+        engine.steer(self._ledger, self._solo, self._ledger.controls)
+        self._engine, self._ledger.broken = engine, False
 
     def close(self, check: bool = True) -> Any:
         """End the stream, and return the remaining frames and the outputs that have no time axis.

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pulsejax._lower.program import State
 from pulsejax._runtime.engine import Engine, chunk_examples
 from pulsejax._runtime.ledger import Ledger, Piece
 from pulsejax._runtime.limits import size_in_bytes
-from pulsejax._runtime.signature import Port
 from pulsejax._runtime.sketch import noise
 
 _FEWEST_PULSES, MOST_PULSES = 16, 2**16
@@ -38,25 +38,29 @@ def trial_length(engine: Engine) -> int:
 
 def run_trials(engine: Engine, length: int) -> list[Trial]:
     """On input that nearly every model gives numbers for, and then on input of both signs and a wider range."""
-    ports = engine.planned.signature.ports
-    inputs = [[_made_up(k, port, length, is_wide) for k, port in enumerate(ports)] for is_wide in (False, True)]
-    return [_run(engine, Piece(arrays, length)) for arrays in inputs]
+    signature, trials = engine.planned.signature, []
+    for is_wide in False, True:
+        ports, leaves = enumerate(signature.ports), enumerate(signature.controls.leaves)
+        arrays = [_made_up(f"input {k}", port.sized(length), port.dtype, is_wide) for k, port in ports]
+        controls = tuple(_made_up(f"control {k}", x.shape, x.dtype, is_wide) for k, x in leaves)
+        first = engine.start(engine.binding.derive(controls)) if controls else engine.first
+        trials.append(_run(engine, first, Piece(arrays, length)))
+    return trials
 
 
-def _made_up(number: int, port: Port, length: int, is_wide: bool) -> np.ndarray:
-    shape = port.sized(length)
-    u, v = noise(f"input {number} {is_wide}", 2 * int(np.prod(shape))).reshape(2, *shape)
-    if port.dtype == bool:
+def _made_up(name: str, shape: tuple[int, ...], dtype: np.dtype, is_wide: bool) -> np.ndarray:
+    u, v = noise(f"{name} {is_wide}", 2 * int(np.prod(shape))).reshape(2, *shape)
+    if dtype == bool:
         return u < (0.6 if is_wide else 0.9)
-    if jnp.issubdtype(port.dtype, jnp.integer):
-        return np.floor(128 * u**3 if is_wide else 8 * u).astype(np.int64).astype(port.dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.floor(128 * u**3 if is_wide else 8 * u).astype(np.int64).astype(dtype)
     u, v = (8 * (2 * x - 1) ** 3 if is_wide else 0.1 + 0.8 * x for x in (u, v))
-    return (u + 1j * v if jnp.issubdtype(port.dtype, jnp.complexfloating) else u).astype(port.dtype)
+    return (u + 1j * v if jnp.issubdtype(dtype, jnp.complexfloating) else u).astype(dtype)
 
 
-def _run(engine: Engine, piece: Piece) -> Trial:
+def _run(engine: Engine, first: State, piece: Piece) -> Trial:
     """As a stream would, but a flag does not stop it."""
-    ledger, solo, steps = Ledger(engine.planned), engine.solo(engine.first), []
+    ledger, solo, steps = Ledger(engine.planned), engine.solo(first), []
     ledger.add(piece)
     while ready := ledger.ready:
         width = engine.backlog_width if ready >= engine.backlog_width else 1

@@ -29,7 +29,9 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
         program = planned.program(jax.default_backend(), True)
         if program not in planned.scans:  # JAX would keep a static argument, and its weights, for ever
             planned.scans[program] = jax.jit(functools.partial(_scan, planned, program), static_argnums=0)
-        results, flags = planned.scans[program](length, program.prepare(weights), arrays)
+        results, flags = planned.scans[program](
+            length, program.prepare(weights), planned.default_derived(weights), arrays
+        )
         if planned.plan.checks and isinstance(flags, jax.core.Tracer):
             for flag in dict.fromkeys(check.flag for check in planned.plan.checks):
                 message = str(PulsifyError(*planned.explain_flags(flag, "")))
@@ -41,7 +43,12 @@ def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any])
 
 
 def _scan(
-    planned: Planned, program: Program, length: int, weights: Sequence[Any], arrays: Sequence[Any]
+    planned: Planned,
+    program: Program,
+    length: int,
+    weights: Sequence[Any],
+    derived: Sequence[Any],
+    arrays: Sequence[Any],
 ) -> tuple[list[Any], Any]:
     ports, pulse = planned.signature.ports, planned.plan.pulse
     pulses = -(-length // pulse)
@@ -49,7 +56,7 @@ def _scan(
     width = -(-pulses // blocks)
     count = (pulses - 1) // width
     done = count * width * pulse
-    state, steps = program.init(weights), None
+    state, steps = program.init(weights, derived), None
     if count:
         chunks = []
         for port, x in zip(ports, arrays, strict=True):

@@ -11,7 +11,7 @@ from pulsejax._lower.native.expressions import FLOAT32, HALVES, INT32, Expr, Red
 from pulsejax._lower.native.schedule import NEAR, schedule
 from pulsejax._lower.native.steps import Nest, Repeat, Step, Store, merged_shape
 from pulsejax._lower.native.target import Target
-from pulsejax._lower.native.views import Buffer, Shape, View, constant, fresh
+from pulsejax._lower.native.views import Buffer, Shape, View, constant, copied, dense, fresh
 from pulsejax._trace.graph import Eqn
 
 _TRANSPOSING = 3  # issue slots for each element
@@ -85,8 +85,10 @@ class Builder:
     def convert(self, x: View, dtype: np.dtype) -> View:
         if x.dtype == dtype:
             return x
-        if x.is_constant and x.dtype in HALVES and dtype == FLOAT32 and x.buffer.values is not None:
-            return x._replace(buffer=constant(x.buffer.values, dtype).buffer)  # packing narrows it again
+        if x.is_constant and x.dtype in HALVES and dtype == FLOAT32:
+            return x._replace(
+                buffer=copied(dense(x.buffer, (x.buffer.size,)), dtype).buffer
+            )  # packing narrows it again
         return self.map(lambda value: value.to(dtype), x)
 
     def copy(self, x: View, order: Sequence[int] | None = None) -> View:
@@ -103,7 +105,7 @@ class Builder:
     def reshape(self, x: View, shape: Sequence[int]) -> View:
         if not x.size:
             return constant(np.zeros(shape, x.dtype))
-        result = x.reshaped(tuple(shape)) or (constant(x.array()) if x.is_constant else self.copy(x)).reshaped(shape)
+        result = x.reshaped(tuple(shape)) or (copied(x, x.dtype) if x.is_constant else self.copy(x)).reshaped(shape)
         assert result is not None
         return result
 

@@ -1,5 +1,6 @@
 """The driver: a function to a graph, to steps, to machine code; and that code joined to arrays."""
 
+import copy
 import ctypes
 import dataclasses
 import functools
@@ -18,6 +19,7 @@ from pulsejax._lower.native.builder import Builder
 from pulsejax._lower.native.generate import Code, generate
 from pulsejax._lower.native.rules.control import flat
 from pulsejax._lower.native.steps import Step
+from pulsejax._lower.native.stock import Stock, Weight, aligned_zeros, padded, results_of
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.translate import (
     Parts,
@@ -29,7 +31,7 @@ from pulsejax._lower.native.translate import (
     translate,
 )
 from pulsejax._lower.native.views import Buffer, Shape
-from pulsejax._lower.native.weights import Weights, aligned_zeros, padded
+from pulsejax._lower.native.weights import Weights
 from pulsejax._trace.flatten import flatten
 from pulsejax._trace.graph import Graph, Var, follows_from, live
 from pulsejax._trace.run import Runner
@@ -47,10 +49,14 @@ class ArrayType(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def trace(fn: Callable[..., Sequence[Any]], constants: Sequence[Any], types: Sequence[ArrayType]) -> Graph:
+def trace(fn: Callable[..., Sequence[Any]], constants: Sequence[Weight], types: Sequence[ArrayType]) -> Graph:
     """The graph of `fn(*constants, *arrays)`, as a function of the arrays."""
-    jaxpr, captured, _ = _compat.trace(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*constants, *types)])
-    return flatten(jaxpr, 0, [*captured, *constants])
+    given: list[Any] = [*constants, *types]
+    jaxpr, captured, _ = _compat.trace(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given])
+    graph = flatten(jaxpr, 0, captured)
+    for x, weight in zip(graph.inputs, constants, strict=False):
+        x.constant = weight
+    return dataclasses.replace(graph, inputs=graph.inputs[len(constants) :])
 
 
 def allocate(types: Sequence[ArrayType]) -> list[np.ndarray]:
@@ -74,18 +80,39 @@ def _folded(graph: Graph, target: Target) -> Graph:
     rest = [eqn for eqn in graph.eqns if eqn not in work or eqn.name in _VIEWS]
     used = dict.fromkeys([*(x for eqn in live(rest, graph.outputs) for x in eqn.inputs), *graph.outputs])
     wanted = [x for x in used if x in computed and x.eqn and x.eqn.name not in _VIEWS]
-    if not wanted:
-        return graph
-    once = Executable(lower(Graph([], live(fixed, wanted), wanted), target, Weights()), target)
-    for x, values in zip(wanted, once(), strict=True):
-        x.constant = values
+    own = {x for x in graph.constants() if isinstance(x.constant, Weight)}
+    for eqn in fixed:
+        if not own.isdisjoint(eqn.inputs):
+            own.update(eqn.outputs)
+    for group in [x for x in wanted if x not in own], [x for x in wanted if x in own]:
+        if group:
+            _fold(Graph([], live(fixed, group), group), target, is_known=group[0] not in own)
     return dataclasses.replace(graph, eqns=live(rest, graph.outputs))
 
 
-def precomputed(fn: Callable[..., Sequence[Any]], constants: Sequence[Any]) -> Callable[[], list[Any]]:
-    """`fn(*constants)`, as a function to trace that only makes views of finished arrays, so that none is copied."""
+def _fold(graph: Graph, target: Target, is_known: bool) -> None:
+    once = Executable(lower(graph, target, Weights()), target)
+    results = once() if is_known else results_of(lambda stock: once.given(stock)(), once.types)
+    for x, values in zip(graph.outputs, results, strict=True):
+        x.constant = values
+
+
+class Prepared(NamedTuple):
+    """`views` only makes views of the finished `weights`, so that none is copied."""
+
+    weights: list[Weight]
+    views: Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def precomputed(fn: Callable[..., Sequence[Any]], constants: Sequence[Weight]) -> Prepared:
+    """`fn(*constants)`, for programs to trace."""
     graph = _folded(trace(fn, constants, []), machine.host())
-    return lambda: Runner().graph(graph, [])
+    read = [*graph.outputs, *(x for eqn in graph.eqns for x in eqn.inputs)]
+    weights = {x: x.constant for x in read if isinstance(x.constant, Weight)}
+    for x in weights:
+        x.constant = None
+    views = functools.partial(Runner().graph, dataclasses.replace(graph, inputs=list(weights)))
+    return Prepared(list(weights.values()), views)
 
 
 def check(graph: Graph) -> None:
@@ -148,14 +175,25 @@ class Executable:
     def __init__(self, lowered: Lowered, target: Target) -> None:
         self.code, self.types, self.inputs = lowered
         self._loaded = machine.load(self.code.text, target)
-        self._constants = [x.ctypes.data for x in self.code.constants]
+        self._constants = self.code.constants
+
+    def given(self, stock: Stock) -> "Executable":
+        """The same code, with one model's weights."""
+        ready = copy.copy(self)
+        ready._constants = [stock[x] for x in self.code.constants]
+        return ready
+
+    @functools.cached_property
+    def _addresses(self) -> list[int]:
+        constants: list[Any] = self._constants
+        return [x.ctypes.data for x in constants]
 
     def bound(self, arrays: Sequence[np.ndarray], scratch: np.ndarray | None = None) -> Callable[[], None]:
         """A call on these arrays, which it keeps alive. All the checking is done here, and none in the call."""
         scratch = aligned_zeros(self.code.scratch_bytes) if scratch is None else scratch
         assert [(x.shape, x.dtype) for x in arrays] == self.types and scratch.nbytes >= self.code.scratch_bytes
         assert all(x.flags.c_contiguous and x.flags.aligned for x in (*arrays, scratch))
-        table = np.array([*(x.ctypes.data for x in (*arrays, scratch)), *self._constants], np.uintp)
+        table = np.array([*(x.ctypes.data for x in (*arrays, scratch)), *self._addresses], np.uintp)
         call = functools.partial(self._loaded.run, ctypes.c_void_p(table.ctypes.data))
         vars(call)["owners"] = self, table, list(arrays), scratch
         return call

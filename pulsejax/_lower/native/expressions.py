@@ -86,8 +86,8 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def load(view: View) -> Expr:
-    if view.is_constant and not any(view.strides) and view.buffer.size:
-        assert view.buffer.values is not None
+    if view.is_known and not any(view.strides) and view.buffer.size:
+        assert isinstance(view.buffer.values, np.ndarray)
         return Const(view.dtype, view.buffer.values[view.offset].item())
     return Load(view.dtype, view)
 

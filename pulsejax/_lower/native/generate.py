@@ -14,6 +14,7 @@ from pulsejax._lower.native.expressions import Apply, Const, Expr, Load, Reduce,
 from pulsejax._lower.native.kernels import Kernel, Memory, Point
 from pulsejax._lower.native.schedule import Schedule, schedule
 from pulsejax._lower.native.steps import Control, Nest, Repeat, Step, Switch, While
+from pulsejax._lower.native.stock import Weight
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, View
 from pulsejax._lower.native.weights import Weights
@@ -37,7 +38,7 @@ class Part(NamedTuple):
 class Code(NamedTuple):
     text: str
     scratch_bytes: int
-    constants: list[np.ndarray]
+    constants: list[np.ndarray | Weight]
     parts: list[Part]
 
 

@@ -4,8 +4,8 @@ import bisect
 import itertools
 
 from pulsejax._lower.native.steps import Control, Step
+from pulsejax._lower.native.stock import padded
 from pulsejax._lower.native.views import Buffer
-from pulsejax._lower.native.weights import padded
 
 
 def _lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:

@@ -1,5 +1,6 @@
 """A graph to steps, by a table of rules."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._lower.native.builder import Builder
 from pulsejax._lower.native.expressions import BFLOAT16
+from pulsejax._lower.native.stock import Weight
 from pulsejax._lower.native.views import Buffer, View, constant, dense
 from pulsejax._trace.graph import Eqn, Graph, Var
 
@@ -58,6 +60,9 @@ def shape_of(x: Var) -> tuple[int, ...]:
 def constant_parts(x: Var, values: Any) -> Parts:
     if not is_supported(x.dtype):
         raise Unsupported(f"arrays of {x.dtype}")
+    if isinstance(values, Weight):
+        dtype = part_dtype(x.dtype)
+        return parts_of(Buffer(dtype, math.prod(values.shape) * x.dtype.itemsize // dtype.itemsize, values), x)
     array = np.asarray(jax.device_get(values), x.dtype, order="C")
     return parts_of(constant(array.reshape(-1).view(part_dtype(x.dtype))).buffer, x)
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pulsejax._lower.native.stock import Stock, Weight
+
 Shape = tuple[int, ...]
 Axis = tuple[
     int, int | None, int
@@ -19,7 +21,7 @@ Axis = tuple[
 class Buffer:
     dtype: np.dtype
     size: int
-    values: np.ndarray | None = None  # a constant's
+    values: np.ndarray | Weight | None = None  # a constant's
     is_external: bool = False  # the caller's memory: an input, an output or state
     is_assembled: bool = False  # no element is written twice, so writes may be reordered
 
@@ -58,6 +60,11 @@ class View(NamedTuple):
         return self.buffer.values is not None and not self.lookups
 
     @property
+    def is_known(self) -> bool:
+        """Whether it is a constant that is the same in every model of the plan."""
+        return self.is_constant and not isinstance(self.buffer.values, Weight)
+
+    @property
     def footprint(self) -> int:
         """The elements that it reads, counting none twice for a broadcast."""
         return math.prod(n for axis, n in enumerate(self.shape) if self.varies(axis))
@@ -79,12 +86,14 @@ class View(NamedTuple):
         first, last = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
         return self.offset + first >= 0 and self.offset + last < self.buffer.size
 
-    def array(self) -> np.ndarray:
-        """A constant's elements, with no copy."""
+    def array(self, stock: Stock | None = None) -> np.ndarray:
+        """A constant's elements, with no copy. One that is not known needs its model's `stock`."""
         values = self.buffer.values
         assert values is not None and not self.lookups and (self.size == 0 or self.is_in_bounds())
-        strides = [stride * values.itemsize for stride in self.strides]
-        return np.ndarray(self.shape, values.dtype, values.view(np.uint8), self.offset * values.itemsize, strides)
+        values = values if stock is None else stock[values]
+        assert isinstance(values, np.ndarray)
+        size, memory = self.dtype.itemsize, values.reshape(-1).view(np.uint8)
+        return np.ndarray(self.shape, self.dtype, memory, self.offset * size, [n * size for n in self.strides])
 
     def walked(self, axes: Sequence[Axis], starts: Sequence[int] = ()) -> View:
         """The view along `axes`, from the element at `starts`."""
@@ -123,7 +132,7 @@ class View(NamedTuple):
 
     def shifted(self, position: View, stride: int, most: int) -> View:
         """Moved by `position` strides."""
-        if position.is_constant and position.footprint == 1:
+        if position.is_known and position.footprint == 1:
             return self._replace(offset=self.offset + stride * int(position.array().flat[0]))
         lookup = Lookup(position.broadcast(self.shape), stride, most)
         return self._replace(lookups=(*self.lookups, lookup)) if stride else self
@@ -179,6 +188,16 @@ def fresh(dtype: np.dtype, shape: Sequence[int], order: Sequence[int] | None = N
 def constant(values: object, dtype: np.dtype | type | str | None = None) -> View:
     array = np.asarray(values, dtype, order="C")
     return dense(Buffer(array.dtype, array.size, array.reshape(-1)), array.shape)
+
+
+def copied(x: View, dtype: np.dtype) -> View:
+    """A constant in row-major order, and perhaps widened."""
+    weight = x.buffer.values
+    if not isinstance(weight, Weight):
+        return constant(x.array(), dtype)
+    narrower = weight.narrower if dtype == x.dtype else (x.dtype,)
+    copy = Weight(x.shape, dtype, lambda stock: np.asarray(x.array(stock), dtype, order="C"), narrower)
+    return dense(Buffer(dtype, x.size, copy), x.shape)
 
 
 def inverse(order: Sequence[int]) -> list[int]:

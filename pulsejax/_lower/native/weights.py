@@ -2,44 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from pulsejax._lower.native.expressions import BFLOAT16, FLOAT16, FLOAT32, Expr, Load, Reduce, rewriter
-from pulsejax._lower.native.schedule import LARGE_PANEL, Schedule, is_large, is_packable
+from pulsejax._lower.native.schedule import LARGE_BYTES, LARGE_PANEL, Schedule, is_large, is_packable
 from pulsejax._lower.native.steps import Nest, Store
+from pulsejax._lower.native.stock import Stock, Weight
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, Lookup, View, dense
 
-ALIGNMENT = 64
-_CHUNK_BYTES = 2**25  # large enough that NumPy asks for huge pages; pages that are never touched cost nothing
 _NEXT_TILE_BYTES, _AHEAD_BYTES = 2**17, 2**12
 
 
-def aligned_zeros(size: int) -> np.ndarray:
-    block = np.zeros(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + size]
-
-
-def padded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 class Weights:
-    """One model's packed constants, side by side in order of first use. Its programs share those that they can."""
+    """One plan's packed constants. Its programs share those that they can."""
 
     def __init__(self) -> None:
-        self._packed: dict[object, tuple[Buffer, np.ndarray]] = {}
-        self._free = aligned_zeros(0)
-        self._used = 0
-
-    def _allocate(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._free):
-            self._free = aligned_zeros(padded(max(size, _CHUNK_BYTES if self._used + size > 2**20 else 2**20)))
-        block, self._free, self._used = self._free[:size], self._free[padded(size) :], self._used + size
-        return block.view(dtype).reshape(shape)
+        self._packed: dict[object, tuple[Buffer, View]] = {}
+        self._known = Stock()
 
     def packed(self, nest: Nest, plan: Schedule, target: Target) -> Nest:
         sweeps = dict(zip(nest.reductions, plan.sweeps, strict=True))
@@ -85,16 +67,15 @@ class Weights:
         axes = [axis for axis in order if view.strides[axis]]
         shape = [*(lookup.most + 1 for lookup in view.lookups), *(view.shape[axis] for axis in axes)]
         strides = [*(lookup.stride for lookup in view.lookups), *(view.strides[axis] for axis in axes)]
-        source = View(view.buffer, tuple(shape), tuple(strides), view.offset).array()
+        source = View(view.buffer, tuple(shape), tuple(strides), view.offset)
         split = len(view.lookups) + axes.index(lane_axis) if panel else None
         if split is not None:
             shape = [*shape[:split], -(-shape[split] // panel), *shape[split + 1 :], panel]
-        key = source.ctypes.data, source.dtype, source.shape, source.strides, split, panel, tuple(narrower)
+        values = view.buffer.values
+        start = (values, view.offset) if isinstance(values, Weight) else source.array().ctypes.data
+        key = start, source.dtype, source.shape, source.strides, split, panel, tuple(narrower)
         if key not in self._packed:
-            exact = (dtype for dtype in narrower if source.dtype == FLOAT32 and _holds(dtype, source))
-            array = self._allocate(shape, next(exact, source.dtype))
-            _fill(array, source, split)
-            self._packed[key] = Buffer(array.dtype, array.size, array.reshape(-1)), source  # keeps the address taken
+            self._packed[key] = self._copy(source, shape, split, narrower), source  # keeps the address taken
         buffer, _ = self._packed[key]
         steps = [math.prod(shape[k + 1 :]) // (panel if k == split else 1) for k in range(len(strides))]
         lookups = tuple(Lookup(old.position, step, old.most) for old, step in zip(view.lookups, steps, strict=False))
@@ -102,9 +83,38 @@ class Weights:
         strides = [by_axis.get(axis, 0) for axis in range(len(view.shape))]
         return dense(buffer, view.shape)._replace(strides=tuple(strides), lookups=lookups)
 
+    def _copy(self, source: View, shape: Sequence[int], split: int | None, narrower: Sequence[np.dtype]) -> Buffer:
+        values = source.buffer.values
+        exact = values.narrower if isinstance(values, Weight) else _exact_types(source.array(), narrower)
+        dtype = next((dtype for dtype in narrower if dtype in exact), source.dtype)
+
+        def make(stock: Stock) -> np.ndarray:
+            array = stock.allocate(shape, dtype)
+            _fill(array, source.array(stock), split)
+            return array.reshape(-1)
+
+        size = math.prod(shape)
+        return Buffer(dtype, size, Weight((size,), dtype, make) if isinstance(values, Weight) else make(self._known))
+
+
+def arguments(arrays: Sequence[Any]) -> list[Weight]:
+    """Stand-ins for a model's arguments. Models share code if these have the same `narrower` types."""
+
+    def stand_in(k: int, x: Any) -> Weight:
+        is_large = x.dtype == FLOAT32 and x.nbytes >= LARGE_BYTES
+        narrower = _exact_types(np.asarray(x), (BFLOAT16, FLOAT16)) if is_large else ()
+        return Weight(x.shape, x.dtype, lambda stock: np.asarray(stock.arguments[k], order="C"), narrower)
+
+    return [stand_in(k, x) for k, x in enumerate(arrays)]
+
 
 def _widened(view: View, dtype: np.dtype, panel: int = 0, ahead: int = 0) -> Expr:
     return Load(view.dtype, view, panel, ahead).to(dtype)
+
+
+def _exact_types(x: np.ndarray, narrower: Sequence[np.dtype]) -> tuple[np.dtype, ...]:
+    """The first that holds it, if any does."""
+    return next(((dtype,) for dtype in narrower if x.dtype == FLOAT32 and _holds(dtype, x)), ())
 
 
 def _holds(dtype: np.dtype, source: np.ndarray) -> bool:

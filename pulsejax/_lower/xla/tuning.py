@@ -8,7 +8,7 @@ Long filters save arithmetic itself, so the native engine gets those too.
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -68,8 +68,11 @@ class Tuning:
         return [x for x in value.operands if not x.timed]
 
 
-def decide(tiles: Tiles, platform: str, bulk: bool) -> Tuning:
-    """`bulk` says that steps will have many rows, so that weights are best left in plain matrices."""
+def decide(tiles: Tiles, platform: str, bulk: bool, changing: Set[Value]) -> Tuning:
+    """`bulk` says that steps will have many rows, so that weights are best left in plain matrices.
+
+    The constants that are `changing` cannot be laid out beforehand.
+    """
     on_cpu, on_gpu = platform == "cpu", platform in ("gpu", "cuda")
     numbers = itertools.count(2**30)  # after every value of the plan
     siblings: dict[Hashable, dict[Read, Linear]] = {}
@@ -80,7 +83,7 @@ def decide(tiles: Tiles, platform: str, bulk: bool) -> Tuning:
         if not (isinstance(key, Read) and key.value.data and _is_own(tile)) or key.value in seen:
             continue
         seen.add(key.value)
-        linear = recognise(key, tile)
+        linear = recognise(key, tile) if changing.isdisjoint(key.value.operands) else None
         if isinstance(linear, Patches) and linear.spec.feature_group_count > 1:
             if linear.depth == linear.count <= _MOST_SHIFTS:
                 matrix = _constant(forms.Weights((linear,), Layout.MATRIX), key.value.operands[1:], numbers)

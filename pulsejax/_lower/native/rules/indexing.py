@@ -25,7 +25,7 @@ _COMBINE = {
 
 def _clamped(b: Builder, index: View, most: int) -> View:
     most = min(most, np.iinfo(index.dtype).max)
-    if index.is_constant:
+    if index.is_known:
         return constant(np.clip(index.array(), 0, most), INT32)
     return b.map(lambda i: apply("clamp", 0, i, most).to(INT32), index)
 

@@ -1,0 +1,46 @@
+"""One model's weights, as its live engines need them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pulsejax._lower.program import Program
+from pulsejax._runtime.planned import Planned
+
+Arrays = tuple[np.ndarray, ...]
+
+
+class Binding:
+    """`weights` are the `originals` as `program` has prepared them, and `shared` is what controls are combined with."""
+
+    def __init__(
+        self,
+        planned: Planned,
+        program: Program,
+        weights: Sequence[Any],
+        originals: Sequence[Any],
+        shared: Sequence[Any],
+    ) -> None:
+        self.planned, self.program, self.weights, self.originals = planned, program, weights, originals
+        self._shared = shared
+        self.defaults: Arrays = tuple(np.asarray(originals[k]) for k in planned.signature.control_places)
+        self.derived = self.derive(self.defaults)
+
+    def changed(self, controls: Arrays, changes: Mapping[str, Any] | None) -> Arrays:
+        return self.planned.signature.controls.changed(controls, changes, on_host=True)
+
+    def derive(self, controls: Arrays) -> Arrays:
+        """Do the work that depends on controls and weights alone."""
+        if not self.planned.plan.controls.derived:
+            return ()
+        with self.planned.settings.live():
+            return tuple(map(np.asarray, self.planned.derive(self._shared, controls)))
+
+    def arguments(self, controls: Arrays) -> list[Any]:
+        """What the function itself takes for a stream with these controls, weakly typed where the defaults were."""
+        signature = self.planned.signature
+        arguments = list(self.originals)
+        for k, x in zip(signature.control_places, controls, strict=True):
+            arguments[k] = x.item() if signature.weight_types[k].weak_type and not x.ndim else x
+        return arguments
