@@ -92,6 +92,7 @@ LAYERS = {
     "looking ahead": (lambda w, x: jnp.tril(scores(w, x), 2) @ x, 2, 2, 2 * 12 + 2 * 3),
     "s4d": (s4d, 4, 0, 2 * 12),
     "waves": (lambda w, x: jnp.tril(jnp.cos(w[0, 0] * gaps(x)) * jnp.sin(gaps(x) / 3)) @ x, 2, 0, 2 * 2 * 4),
+    "fixed kernel, padded far": (lambda w, x: by_fft(x, w.T, 2 * len(x) + 2)[: len(x)], 4, 0, 2 * 4),
     "fixed kernel": (lambda w, x: jax.scipy.signal.fftconvolve(x, w.T, "same", axes=0), 4, 1, 2 * 4),
 }
 
@@ -139,6 +140,15 @@ def test_factors_that_overflow_in_one_order_stop_the_stream():
     stream = pulsify(lambda x: jnp.tril(x[:, :1] * x[:, 1]) @ x[:, 2], 1).bind(X).stream()
     with pytest.raises(PulsifyError, match="overflows"):
         stream.push(np.float32([[1e20, 1e20, 1e-20, 0]]))
+
+
+def test_a_finite_fill_streams_until_the_data_outweighs_it():
+    def fn(x):
+        return jax.nn.softmax(jnp.where(gaps(x) >= 0, x[:, 0] - gaps(x) / 4, -1e4)) @ x
+
+    model = assert_streams(fn, X, pulse=4, lengths=[21])
+    with pytest.raises(PulsifyError, match="fill"):
+        model.stream().push(X - 2e4)
 
 
 def test_ten_million_frames_lose_no_accuracy():

@@ -115,10 +115,9 @@ def _over_keys(
     live, dropped = live_keys(b, monoid, needs)
     if not time_axes(shape) and greatest(KEY, both(live, ge(size - 1, KEY))) >= UNBOUNDED:
         return None
-    if not separable.relies_on_a_fill(needs, dropped):
-        whole = ops.reduction(monoid, node, needs, size, live, None)
-        if (y := separable.if_factoring(b, whole, shape, dtype)) is not None:
-            return y
+    whole = ops.reduction(monoid, node, needs, size, live, None)
+    if (y := separable.if_factoring(b, whole, shape, dtype, dropped)) is not None:
+        return y
     if monoid is Monoid.SUM and not all(case.exact for case in dropped):
         # An empty row is 0 / 0 throughout. Its own position joins the window, so that the NaN shows as offline.
         for own in (x for x, n in zip(coordinates(shape), shape, strict=True) if n is size):

@@ -16,7 +16,7 @@ from pulsejax._ir import ops
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Contract, Convolution
 from pulsejax._ir.ops import KEY, Literal, Spectrum, Taps, is_made_by
-from pulsejax._ir.steps import UNBOUNDED
+from pulsejax._ir.steps import UNBOUNDED, frames_per_pulse
 from pulsejax._ir.values import Need, Value, all_of, ancestors
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._plan.maker import origin
@@ -169,8 +169,15 @@ def _convolved(b: Builder, pair: list[Element], summed: Sequence[Size], shape: S
         [v for v in ours if v not in shared], shared, [v for v in theirs if v not in shared], [*summed]
     )
     if 0 < counts[which] < UNBOUNDED and (taps := _fixed_taps(b, kernel, channels, int(counts[which]))):
-        return _filtered(b, x, taps, channels, shape)
+        ends = [n for n in _lengths(x.value) if not possible(given, reaches[1 - which], ge(_TAP, n))]
+        return _filtered(b, x, taps, channels, shape, min(ends, key=lambda n: frames_per_pulse(n, 1)))
     return _against_the_past(b, x, kernel, channels, shape, reaches[which])
+
+
+def _lengths(padded: Value) -> list[Size]:
+    """Its own length, and those that it had before each padding."""
+    sources = ancestors([padded], lambda v: v.op.moves or is_made_by(v, "convert_element_type"))
+    return [v.shape[axis] for v in reversed(sources) for axis in v.axes]
 
 
 def _elsewhere(reach: Size, value: Value) -> Size:
@@ -198,22 +205,22 @@ def _fixed_taps(b: Builder, kernel: Element, channels: _Channels, count: int) ->
     return b.cast(gathered(b, value, shape, where), kernel.value.dtype)
 
 
-def _filtered(b: Builder, x: Element, taps: Value, channels: _Channels, shape: Shape) -> Value:
+def _filtered(b: Builder, x: Element, taps: Value, channels: _Channels, shape: Shape, length: Size) -> Value:
+    """`x` is zero from `length` on, so the filter need not run as far as the transform does."""
     count, axes = taps.sized()[2], [channels.batch, [*channels.groups, *channels.inputs]]
-    padded = (*map(_count, axes), shape[-1] + count - 1)
+    padded = (*map(_count, axes), length + 2 * (count - 1))
     us = coordinates(padded)
     frames = b.view(x.value, padded, _index(x, axes, us, us[2] - (count - 1)), zeroed=True)
     node = Convolution((1,), ((0, 0),), (1,), (1,), _LAYOUT, _count(channels.groups), 1, _EXACT, None)
-    result = (padded[0], taps.shape[0], shape[-1])
+    result = (padded[0], taps.shape[0], length + count - 1)
     op = ops.sliding(node, [frames, taps], result, {0: Taps(0), 2: Taps(2, count)})
     where = [flat_index(axis, _sizes(axis)) for axis in (channels.batch, [*channels.groups, *channels.outputs])]
-    return b.view(b.add(op, result, frames.dtype), shape, [*where, coordinates(shape)[-1]])
+    return b.view(b.add(op, result, frames.dtype), shape, [*where, coordinates(shape)[-1]], zeroed=True)
 
 
 def _against_the_past(b: Builder, x: Element, kernel: Element, channels: _Channels, shape: Shape, reach: Size) -> Value:
     """With a kernel as long as the input. The frames past the kernel's length are left uncomputed."""
-    sources = ancestors([kernel.value], lambda v: v.op.moves or is_made_by(v, "convert_element_type"))
-    lengths = [v.shape[axis] for v in reversed(sources) for axis in v.axes]
+    lengths = _lengths(kernel.value)
     length = next((n for n in lengths if not possible(b.domain.condition, lt(_TAP, n), 1 - reach)), None)
     if length is None:
         raise Inseparable

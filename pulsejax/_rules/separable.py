@@ -21,27 +21,71 @@ from pulsejax._index.solve import greatest, least
 from pulsejax._ir import ops
 from pulsejax._ir.monoids import Monoid, is_float, is_inexact
 from pulsejax._ir.ops import KEY
-from pulsejax._ir.steps import UNBOUNDED, frames_per_pulse
+from pulsejax._ir.steps import UNBOUNDED, Check, Flag, frames_per_pulse
 from pulsejax._ir.values import Case, Need, Value, ancestors
 from pulsejax._plan.maker import Maker
 from pulsejax._rules.decay import Past, Recurrent
-from pulsejax._rules.terms import Expander, Inseparable, Log, Term, Undecided, has_wide_range, is_complex, only_moves
+from pulsejax._rules.terms import (
+    Element,
+    Expander,
+    Inseparable,
+    Log,
+    Term,
+    Undecided,
+    has_wide_range,
+    is_complex,
+    only_moves,
+)
 
 _MOST_CONDITIONS = 3
+_NO_WEIGHT = -800  # the exponential of this is zero in every dtype
 _MOST_NEAR_KEYS = 2**16
 
 
-def relies_on_a_fill(needs: Sequence[Need], dropped: Sequence[Case]) -> bool:
-    """Whether keys are left out for a finite fill, which only a reduction that stays whole is checked against."""
+def _relies_on_a_fill(needs: Sequence[Need], dropped: Sequence[Case]) -> bool:
+    """Whether keys are left out for a finite fill, which the data may outweigh."""
     if all(case.exact and case.number in (0, -INF) for case in dropped):
         return False
     bands = ancestors([need.value for need in needs], through=lambda x: len(x.axes) > 1)
     return any(case.excluded and case.number > -INF for x in bands if len(x.axes) > 1 for case in x.facts.cases)
 
 
-def if_factoring(b: Maker, op: ops.Reduce, shape: Shape, dtype: Any) -> Value | None:
+def if_factoring(b: Maker, op: ops.Reduce, shape: Shape, dtype: Any, dropped: Sequence[Case]) -> Value | None:
+    """`dropped` are the cases in which a key was taken to change nothing."""
     b.could_factor = b.could_factor or _least_lag(op, shape, dtype) is not None
-    return over_the_past(b, op, shape, dtype) if b.factoring else None
+    y = over_the_past(b, op, shape, dtype) if b.factoring else None
+    if y is None or not _relies_on_a_fill(op.needs, dropped):
+        return y
+    try:
+        outweighed = _outweighed(b, op, y)
+    except (Inseparable, Undecided):
+        return None
+    checked = b.pointwise("mul", y, b.scalar(1, dtype))  # `y` may have a check of its own
+    b.checks[checked] = Check(outweighed, Flag.FILL_OUTWEIGHED)
+    return checked
+
+
+def _outweighed(b: Maker, op: ops.Reduce, y: Value) -> Value:
+    """Where the keys that were left out would count. Their exponent must be a fill, shifted by the query alone."""
+    query, exists = _pairs(op, y.shape)
+    past = Past(y.shape, query, op.size, 0, ())
+    found = list(_terms(b, op, past, both(b.domain.condition, exists, 1 - op.live), y.dtype))
+    if len({term.logs for term, _ in found}) != 1 or not is_float(y.dtype) or found[0][0].is_complex:
+        raise Inseparable
+    level, others = b.scalar(0, y.dtype), {KEY.atom, *(atom for x in found[0][0].summed for atom in leaves(x))}
+    for number, of, scale in found[0][0].logs:
+        if isinstance(of, int) and not scale:
+            x = b.scalar(of, y.dtype)
+        elif isinstance(of, Element) and not scale and not any(leaves(e) & others for e in of.where):
+            x = b.cast(b.view(of.value, y.shape, of.where), y.dtype)
+        else:
+            raise Inseparable
+        level = b.pointwise("add", level, b.pointwise("mul", x, b.scalar(number.real, y.dtype)))
+    if op.monoid is Monoid.MAX:
+        return b.pointwise("gt", level, y, dtype=bool)
+    if not level.axes:
+        raise Inseparable
+    return b.pointwise("gt", level, b.scalar(_NO_WEIGHT, y.dtype), dtype=bool)
 
 
 def _pairs(op: ops.Reduce, shape: Shape) -> tuple[Size, Size]:

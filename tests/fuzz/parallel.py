@@ -27,7 +27,7 @@ _MASKS = [*["gap >= 0"] * 4, "gap > 0", "gap >= -2", "gap >= 3", "(gap >= 0) & d
 def sums_over_the_past(rng):
     x = Data(rng.choice(["f32"] * 8 + ["bf16", "f16"]), rng.choice(["normal"] * 12 + ["positive", *EXTREMES]))
     scores, exponent, mask = rng.choice(_SCORES), rng.choice(_EXPONENTS), rng.choice(_MASKS)
-    logits = f"jnp.where(seen, {exponent}, -inf)"
+    logits = f"jnp.where(seen, {exponent}, {rng.choice(['-inf', '-inf', '-1e4', '-1e30'])})"
     result = rng.choice(
         [
             f"jnp.where(seen, ({scores}) * {rng.choice(_DECAYS)}, 0) @ x",
@@ -46,7 +46,10 @@ def sums_over_the_past(rng):
     ]
     has_empty_rows = "softmax" in result and mask in ("gap > 0", "gap >= 3", "(gap >= 0) & d")
     program = Program(lines, x, Data("boolean") if mask.endswith("d") else None, pulse=rng.choice([1, 4]))
-    program.may_stop = not x.is_ordinary or has_empty_rows
+    is_filled = "-1e" in result
+    program.may_stop = not x.is_ordinary or has_empty_rows or (is_filled and "max" in result)
+    if is_filled and mask != "gap >= 0":
+        program.refusals |= {Reason.FUTURE, Reason.MEMORY}
     program.is_differentiable = not has_empty_rows and not ("**" in result and "gap" in result) and "max" not in result
     if x.dtype != "f32":
         program.refusals |= {Reason.MEMORY, Reason.NO_RULE}
