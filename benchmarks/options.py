@@ -34,6 +34,7 @@ def parse(parser: argparse.ArgumentParser, names: Collection[str], default: Coll
 def configure() -> None:
     """Leave a CPU at its defaults. On a GPU, share its memory with the peers, and keep float32 from becoming TF32."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("PULSEJAX_CACHE", "off")  # so that every start is a first one
     if not on_cpu():
         jax.config.update("jax_default_matmul_precision", "highest")
 

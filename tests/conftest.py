@@ -3,6 +3,7 @@ import shutil
 
 # Read when JAX starts: virtual devices for the pool's tests.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+os.environ["PULSEJAX_CACHE"] = "off"
 # GPUs round float32 matrix products by default, and differently for different shapes.
 if shutil.which("nvidia-smi"):
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pulsejax import _compat
 from pulsejax._define.arrays import along, where
 from pulsejax._lower.program import State
+from pulsejax._runtime.compiled import Compiled, types_of
 from pulsejax._runtime.engine import Solo, chunk_examples
-
-if TYPE_CHECKING:
-    from pulsejax._runtime.compiled import Compiled
 
 _ROWS, _SHARED = PartitionSpec("shard"), PartitionSpec()
 _SMALLEST_BULK = 4
+
+
+class Xla(Compiled):
+    def batch(self, slots: int, devices: Sequence[Any]) -> "Batched":
+        return Batched(self, slots, devices)
 
 
 class Batched:
@@ -32,7 +35,7 @@ class Batched:
     here, before any stream is open, and where that cannot be the program is given a copy.
     """
 
-    def __init__(self, compiled: "Compiled", slots: int, devices: Sequence[Any]) -> None:
+    def __init__(self, compiled: Compiled, slots: int, devices: Sequence[Any]) -> None:
         self.engine, self.shards = compiled, len(devices)
         self._rows = -(-slots // self.shards)
         self._mesh = Mesh(np.array(devices), ("shard",))
@@ -179,17 +182,6 @@ class Row(NamedTuple):
 
     def steer(self, derived: Sequence[np.ndarray]) -> None:
         self.batched.write_last(self.slot, self.batched.engine.packing.derived.pack(derived))
-
-
-def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
-    """Weights on other devices. Between CPU devices NumPy's view shares their memory."""
-    on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
-    plain = [np.asarray(x) if on_cpu and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else x for x in arrays]
-    return jax.device_put(plain, sharding)
-
-
-def types_of(arrays: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
 
 def _gather(state: Sequence[Any], index: Any) -> list[Any]:

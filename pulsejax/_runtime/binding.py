@@ -34,8 +34,10 @@ class Binding:
         """Do the work that depends on controls and weights alone."""
         if not self.planned.plan.controls.derived:
             return ()
-        with self.planned.settings.live():
-            return tuple(map(np.asarray, self.planned.derive(self._shared, controls)))
+        planned = self.planned
+        compiled = planned.shared.once("derive", lambda: planned.derive.lower(self._shared, controls).compile())
+        with planned.settings.for_a_step():
+            return tuple(map(np.asarray, compiled(self._shared, controls)))
 
     def arguments(self, controls: Arrays) -> list[Any]:
         """What the function itself takes for a stream with these controls, weakly typed where the defaults were."""

@@ -14,9 +14,8 @@ from pulsejax._lower.program import Program, State
 from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
 from pulsejax._lower.xla.options import cpu_options
-from pulsejax._runtime.batched import Batched, put, types_of
 from pulsejax._runtime.binding import Binding
-from pulsejax._runtime.engine import Batch, Engine, Results, chunk_examples
+from pulsejax._runtime.engine import Engine, Results, chunk_examples
 from pulsejax._runtime.limits import size_in_bytes
 from pulsejax._runtime.packing import Bundle, Packing
 
@@ -65,6 +64,8 @@ class Stepper:
 
 
 class Compiled(Engine):
+    """All of the engine but its pools."""
+
     name = "xla"
 
     def __init__(self, binding: Binding, siblings: Callable[[str], Engine]) -> None:
@@ -136,9 +137,6 @@ class Compiled(Engine):
     def solo(self, state: State) -> "CompiledSolo":
         return CompiledSolo(self, state)
 
-    def batch(self, slots: int, devices: Sequence[Any]) -> Batch:
-        return Batched(self, slots, devices)
-
 
 class CompiledSolo:
     def __init__(self, compiled: Compiled, state: State) -> None:
@@ -179,3 +177,14 @@ class CompiledSolo:
 
     def switch(self, engine: Any) -> None:
         self._compiled, self._step_of = engine, functools.cache(engine.step)
+
+
+def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
+    """Weights on other devices. Between CPU devices NumPy's view shares their memory."""
+    on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
+    plain = [np.asarray(x) if on_cpu and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else x for x in arrays]
+    return jax.device_put(plain, sharding)
+
+
+def types_of(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)

@@ -75,7 +75,7 @@ class Engine(abc.ABC):
         planned = binding.planned
         self.binding, self.planned, self.originals, self.siblings = binding, planned, binding.originals, siblings
         self.can_fail = bool(planned.plan.step(planned.plan.tick()).checks)
-        self._own = Once(planned.compiling, planned.settings)
+        self._own = Once(planned.compiling, planned.settings, "preparing the weights")
         self.once = self._own.once
 
     @abc.abstractmethod

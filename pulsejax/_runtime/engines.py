@@ -9,8 +9,8 @@ import jax
 from pulsejax._errors import PulsifyError
 from pulsejax._lower.native.translate import Unsupported
 from pulsejax._runtime import limits
+from pulsejax._runtime.batched import Xla
 from pulsejax._runtime.binding import Binding
-from pulsejax._runtime.compiled import Compiled
 from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.once import Once
 from pulsejax._runtime.planned import Planned
@@ -25,7 +25,7 @@ class Engines:
                 lines=[keys[0].line],
                 advice="Return jax.random.key_data(key), or leave the key out.",
             )
-        self._binding, self._made = binding, Once(planned.compiling, planned.settings)
+        self._binding, self._made = binding, Once(planned.compiling, planned.settings, "preparing the weights")
         self._chosen: dict[int, Engine] = {}
 
     def choose(self, name: object, streams: int = 1, mesh: jax.sharding.Mesh | None = None) -> Engine:
@@ -43,7 +43,7 @@ class Engines:
 
     def named(self, name: str) -> Engine:
         def make() -> Engine:
-            engine = self._native() if name == "native" else Compiled(self._binding, self.named)
+            engine = self._native() if name == "native" else Xla(self._binding, self.named)
             engine.planned.engines.add(engine)
             return engine
 
@@ -81,8 +81,8 @@ def obstacle(planned: Planned) -> Unsupported | None:
 
 
 def _is_installed() -> bool:
-    return importlib.util.find_spec("llvmlite") is not None
+    return all(map(importlib.util.find_spec, ("llvmlite", "platformdirs")))
 
 
 def _missing() -> Unsupported:
-    return Unsupported("without llvmlite, which the `native` extra installs")
+    return Unsupported("without llvmlite and platformdirs, which the `native` extra installs")

@@ -22,6 +22,7 @@ from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.engines import Engines, obstacle
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.pool import Pool
+from pulsejax._runtime.progress import waiting
 from pulsejax._runtime.stream import Stream
 
 
@@ -160,6 +161,7 @@ class Model:
         """A batch of states, in which the `rows` (a boolean mask) start a new stream. Pure."""
         return self.hold(state, self.init(), rows)
 
+    @waiting()
     def stream(
         self, resume: archive.Path | None = None, engine: str = "auto", controls: Mapping[str, Any] | None = None
     ) -> Stream:
@@ -170,6 +172,7 @@ class Model:
         chosen = self._engines.choose(engine)
         return Stream(chosen, saved.steered(chosen, saved.start(chosen, resume), controls))
 
+    @waiting()
     def pool(self, size: int, mesh: jax.sharding.Mesh | None = None, engine: str = "auto") -> Pool:
         """Slots for `size` live streams, already compiled. With a `mesh` they are spread over its devices."""
         size = limits.positive("size", size, limits.MOST_SLOTS)

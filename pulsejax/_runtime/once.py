@@ -6,19 +6,20 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from pulsejax._runtime.progress import stage
 from pulsejax._runtime.settings import Settings
 
 Made = TypeVar("Made")
 
 
 class Once:
-    def __init__(self, lock: threading.RLock, settings: Settings) -> None:
-        self._lock, self._settings = lock, settings
+    def __init__(self, lock: threading.RLock, settings: Settings, what: str) -> None:
+        self._lock, self._settings, self._what = lock, settings, what
         self.made: dict[Hashable, Any] = {}
 
     def once(self, name: Hashable, make: Callable[[], Made]) -> Made:
         if name not in self.made:
-            with self._lock, self._settings.live():
+            with stage(self._what), self._lock, self._settings.live():
                 if name not in self.made:
                     self.made[name] = make()
         return self.made[name]

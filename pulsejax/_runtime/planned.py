@@ -23,6 +23,7 @@ from pulsejax._lower.program import Program, State
 from pulsejax._plan.controls import Controls
 from pulsejax._runtime import limits
 from pulsejax._runtime.once import Once
+from pulsejax._runtime.progress import stage
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
 from pulsejax._trace.graph import Graph
@@ -96,7 +97,8 @@ class Planned:
         sampler = Sampler(self._trace, signature.pulse, multiple, longest, example, self.unit)
         for self.graph, domain in sampler.regimes():
             try:
-                self.plan = make_plan(self.graph, domain, weights, signature.pulse, self.unit, longest is not None)
+                with stage("planning"):
+                    self.plan = make_plan(self.graph, domain, weights, signature.pulse, self.unit, longest is not None)
                 break
             except PulsifyError as refusal:
                 refusals.append(refusal)
@@ -107,7 +109,7 @@ class Planned:
         limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
         self.outputs, self.out_tree = self._describe_outputs()
         self.program = functools.cache(functools.partial(Program, self.plan))
-        self.shared = Once(self.compiling, settings)  # the live engines' code
+        self.shared = Once(self.compiling, settings, "compiling")  # the live engines' code
         self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # of the models that are alive
         self.derive = jax.jit(functools.partial(_derive, self.plan.controls))
         self.scans: dict[Program, Callable[..., Any]] = {}  # jitted, behind pulsed(x)

@@ -1,6 +1,5 @@
 """Many live streams, stepped in batches."""
 
-import contextlib
 import copy
 import heapq
 import itertools
@@ -106,7 +105,7 @@ class Pool:
             raise PulsifyError(f"a pool takes a mapping from keys to pieces, not {type(pieces).__name__}.")
         touched: Iterable[Ledger] = ()
         try:
-            with self._lock, contextlib.nullcontext() if self._settings.suit_a_step() else self._settings.live():
+            with self._lock, self._settings.for_a_step():
                 ledgers = {key: self._find(key).ledger for key in pieces}
                 uneven = [key for key, ledger in ledgers.items() if not ledger.is_steady((pieces[key],))]
                 accepted = {key: self._accept(key, pieces[key]) for key in uneven}
@@ -178,7 +177,7 @@ class Pool:
     def update(self, key: int, /, **controls: Any) -> None:
         """As `Stream.update`, for one stream."""
         try:
-            with self._lock, self._settings.live():
+            with self._lock, self._settings.for_a_step():
                 slot, ledger = self._find(key)
                 ledger.check_whole()
                 self._engine.steer(

@@ -13,6 +13,7 @@ from pulsejax._runtime import limits
 from pulsejax._runtime.controls import as_arrays, names_of, with_defaults
 from pulsejax._runtime.model import Model
 from pulsejax._runtime.planned import Planned
+from pulsejax._runtime.progress import stage, waiting
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
 from pulsejax._runtime.surroundings import Surroundings
@@ -77,7 +78,8 @@ class Pulsed:
 
     def _plan(self, signature: Signature, settings: Settings, weights: list[Any], example: int) -> Planned:
         try:
-            return Planned(signature, settings, weights, example, *self._limits)
+            with stage("tracing the function at many lengths"):
+                return Planned(signature, settings, weights, example, *self._limits)
         except PulsifyError as error:
             if error.lines or error.reason is Reason.INPUT:
                 raise
@@ -99,12 +101,13 @@ class Pulsed:
             "Take it out of controls and bind a model for each value, or clip it to a fixed range with jnp.clip.",
         ) from None
 
+    @waiting()
     def bind(self, *args: Any, **kwargs: Any) -> Model:
         """Trace, plan, and prepare the weights. Streamed arguments are only examples, of any length."""
         planned, weights, _ = self._planned(args, kwargs)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in weights):
             raise PulsifyError("only streamed arguments may be ShapeDtypeStructs: bind needs the others' values.")
-        with planned.compiling, planned.settings.kept():
+        with stage("preparing the weights"), planned.compiling, planned.settings.kept():
             # The caller may overwrite or donate its arrays, and the model needs them for as long as it lives.
             weights = [x if isinstance(x, jax.core.Tracer) else jnp.array(x) for x in weights]
             model = Model._of(planned, weights)

@@ -62,6 +62,9 @@ class Settings(NamedTuple):
         debugging = _NANS.value or _INFS.value or _GUARD.value or _CONFIG.jax_disable_jit
         return not debugging and _X64.value == self.x64
 
+    def for_a_step(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.suit_a_step() else self.live()
+
     def check_x64(self) -> None:
         if self.x64 and not _X64.value:
             raise PulsifyError(

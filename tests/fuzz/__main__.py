@@ -84,6 +84,7 @@ def main():
         sys.path.insert(0, os.path.abspath(args.path))
     # On a GPU, workers share the memory, and float32 products must not be rounded further.
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    os.environ["PULSEJAX_CACHE"] = "off"
     results = []
     for r in _check_all(args):
         results.append(r)

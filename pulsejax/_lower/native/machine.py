@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
+from pulsejax._lower.native.cache import cached
 from pulsejax._lower.native.generate import ENTRY
 from pulsejax._lower.native.target import Target
+from pulsejax._version import __version__
 
 _numbers = itertools.count()
 
@@ -50,7 +52,8 @@ def _linker() -> llvm.LLJIT:
 
 @functools.lru_cache(maxsize=16)
 def load(text: str, target: Target) -> Loaded:
-    """The text holds no weights but scalars, so a model that is bound again finds its code here."""
-    library = llvm.JITLibraryBuilder().add_object_img(object_code(text, target)).export_symbol(ENTRY)
+    """The text holds no weights but scalars, so a function that is planned again finds its code here."""
+    code = cached(f"{__version__} {llvm.llvm_version_info} {target}\n{text}", lambda: object_code(text, target))
+    library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
     owner = library.link(_linker(), f"pulsejax{next(_numbers)}")
     return Loaded(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(owner[ENTRY]), owner)
