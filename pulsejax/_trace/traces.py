@@ -46,6 +46,8 @@ class Tracer:
         except _compat.UnsupportedJax:
             raise
         except Exception as error:
+            if isinstance(error, PulsifyError) and error.reason is not Reason.INPUT:
+                raise  # from an imported model, say: it has its own line and advice
             summary = str(error).strip().partition("\n")[0]
             refusal = PulsifyError(
                 f"the function raised {type(error).__name__}: {summary}",
