@@ -4,6 +4,7 @@ from pulsejax import testing
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._events import Hits, Picked, compress, nonzero
 from pulsejax._explain.report import Report
+from pulsejax._frontends.entry import from_onnx, from_torch
 from pulsejax._functions import diag_gather
 from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import State
@@ -28,6 +29,8 @@ __all__ = [
     "Window",
     "compress",
     "diag_gather",
+    "from_onnx",
+    "from_torch",
     "nonzero",
     "pulsify",
     "register_rule",
