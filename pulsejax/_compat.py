@@ -135,9 +135,9 @@ def module_of_interp() -> object:
 
 
 def is_partitionable(eqn: Any) -> bool:
-    """Whether an equation was traced under `jax_threefry_partitionable`."""
+    """Whether an equation runs under `jax_threefry_partitionable`. Newer versions no longer note it in equations."""
     with _internals():
-        return bool(eqn.ctx.threefry_partitionable)
+        return bool(getattr(eqn.ctx, "threefry_partitionable", jax.threefry_partitionable.value))
 
 
 def is_substituting() -> bool:

@@ -118,7 +118,8 @@ def test_noise_counts_past_32_bits():
 
 def test_noise_of_every_width():
     def draws(x):
-        return [jax.random.bits(KEY, x.shape, dtype) for dtype in (np.uint8, np.uint16, np.uint64)]
+        bits = [jax.random.bits(KEY, x.shape, dtype) for dtype in (np.uint8, np.uint16, np.uint64)]
+        return bits, jax.random.randint(KEY, x.shape, -2, 30, np.int32)
 
     with jax.enable_x64():
         assert_pushes_equal(draws, normal(9, 3))

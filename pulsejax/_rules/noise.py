@@ -25,30 +25,34 @@ _OTHER_WAYS = "Pass noise in as a streamed argument, or split a key inside a lax
 
 
 @rule("random_clone random_fold_in random_seed random_unwrap random_wrap", _SUMMARY)
-def _on_each_key(b: Builder, eqn: Eqn, *operands: Value) -> Value:
+def _on_each_key(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     _check_generator(b, eqn, jax.threefry_partitionable.value)
     if any(x.data for x in operands):
         raise b.refusal("pulsejax cannot yet keep keys that come from the data.", Reason.NO_RULE, _OTHER_WAYS)
-    return per_frame(b, eqn, operands, traced(eqn))[0]
+    return per_frame(b, eqn, operands, traced(eqn))
 
 
-@rule("random_bits", _SUMMARY, knows="bit_width shape")
-def _bits(b: Builder, eqn: Eqn, keys: Value) -> Value:
+@rule("random_bits", _SUMMARY, knows="bit_width num_streams shape")
+def _bits(b: Builder, eqn: Eqn, keys: Value) -> list[Value]:
     if not param_varies(eqn.params["shape"]):
         return _on_each_key(b, eqn, keys)
     words, dtype = _hashes(b, eqn, keys), eqn.outputs[0].dtype
     first, second = (item(b, words, len(words.shape) - 1, k) for k in range(2))
+    if len(eqn.outputs) == 2 and dtype == _UINT32:
+        return [first, second]
+    if len(eqn.outputs) > 1:
+        raise b.refusal("pulsejax cannot yet draw this many streams of bits at once.", Reason.NO_RULE, _OTHER_WAYS)
     if eqn.params["bit_width"] < 64:
-        return b.cast(b.pointwise("xor", first, second), dtype)
+        return [b.cast(b.pointwise("xor", first, second), dtype)]
     high = b.pointwise("shift_left", b.cast(first, dtype), b.scalar(32, dtype))
-    return b.pointwise("or", high, b.cast(second, dtype))
+    return [b.pointwise("or", high, b.cast(second, dtype))]
 
 
 @rule("random_split", _SUMMARY, knows="shape")
-def _split(b: Builder, eqn: Eqn, keys: Value) -> Value:
+def _split(b: Builder, eqn: Eqn, keys: Value) -> list[Value]:
     if not param_varies(eqn.params["shape"]):
         return _on_each_key(b, eqn, keys)
-    return per_frame(b, eqn, [_hashes(b, eqn, keys)], made("random_wrap"))[0]
+    return per_frame(b, eqn, [_hashes(b, eqn, keys)], made("random_wrap"))
 
 
 def _check_generator(b: Builder, eqn: Eqn, is_partitionable: bool) -> None:

@@ -1,5 +1,6 @@
 """Operations on each element alone."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import jax
 import numpy as np
 
 from pulsejax._define.compute import compute
-from pulsejax._facts import infer, integers
+from pulsejax._facts import floats, infer, integers
 from pulsejax._index.coords import Shape, T
-from pulsejax._index.expr import both, cells, eq, mentions, of_atom, substitute
+from pulsejax._index.expr import both, bounds, cells, either, eq, mentions, of_atom, substitute
 from pulsejax._index.solve import as_floor
 from pulsejax._ir.nodes import Node, Primitive, made, traced
 from pulsejax._ir.ops import Index, Map
@@ -19,6 +20,7 @@ from pulsejax._trace.graph import Eqn
 
 rule = Table()
 
+_MOST_DOUBTS = 3
 _FOLLOWED = (
     "accuracy exponent_bits mantissa_bits new_dtype rounding_method sharding weak_type y".split()
 )  # by the facts
@@ -65,15 +67,19 @@ def elementwise(b: Builder, node: Primitive, operands: Sequence[Value], shape: S
     facts = [written_out(x.facts) if meets_positions and not x.timed else x.facts for x in operands]
     op = Map(tuple(aligned(x, shape) for x in operands), node)
     y = b.add(op, shape, dtype, lambda result: infer.pointwise(node.name, result, facts, evaluate, b.scope))
-    return _only_near_the_end(b, y) if node.name in integers.COMPARISONS and len(y.axes) == 1 and not y.data else y
+    compares_floats = node.name in integers.COMPARISONS and floats.has_ramps(operands[0].dtype)
+    return _only_near_the_end(b, y) if compares_floats and len(y.axes) == 1 and not y.data else y
 
 
 def _only_near_the_end(b: Builder, compared: Value) -> Value:
     """Floats that are compared with the length are computed only where it is too close to call, so only those wait."""
-    form, own = integers.exact(compared, b.scope), integers.own_cell(compared)
-    if not mentions(form, T) or list(map(of_atom, cells(form))) != [own]:
+    form = integers.exact(compared, b.scope)
+    flags = [of_atom(atom) for atom in cells(form)]
+    if not (mentions(form, T) and 0 < len(flags) <= _MOST_DOUBTS and all(bounds(flag) == (0, 1) for flag in flags)):
         return compared
-    surely, perhaps = (substitute(form, {own: truth}) for truth in (0, 1))
+    truths = itertools.product((0, 1), repeat=len(flags))
+    outcomes = [substitute(form, dict(zip(flags, values, strict=True))) for values in truths]
+    surely, perhaps = both(*outcomes), either(*outcomes)
     doubtful = both(perhaps, 1 - surely)
     return b.choose(compared.shape, [(doubtful, compared), (1 - doubtful, b.index(surely, compared.shape, bool))])
 
