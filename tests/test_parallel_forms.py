@@ -124,6 +124,7 @@ REFUSED = {
     "segment sums that are no exponent": (lambda x: jnp.tril(by_rows(x[:, 0])) @ x, Reason.NO_RULE),
     "circular by one frame": (lambda x: by_fft(x, W.T, len(x) + 1), Reason.FUTURE),
     "a correlation": (lambda x: jnp.fft.ifft(jnp.fft.fft(x.T, 2 * len(x)).conj()).T[: len(x)], Reason.FUTURE),
+    "half a spectrum": (lambda x: jnp.fft.ifft(jnp.fft.fft(x.T, 2 * len(x)).real + 0j).T[: len(x)], Reason.FUTURE),
     "past a long kernel": (lambda x: by_fft(x, 0.5 ** gaps(x)[:, :1], 2 * len(x))[1 : len(x) + 1], Reason.FUTURE),
 }
 

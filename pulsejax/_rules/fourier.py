@@ -68,18 +68,14 @@ class _Spectra(Expander):
     def sum(self, left: list[Term], right: list[Term], sign: int) -> list[Term]:
         return [*left, *(term.times(Term(sign)) for term in right)]
 
-    def terms(self, value: Value, where: Shape) -> list[Term]:
-        is_linear = only_moves(value) or not self.is_joint(value, where) or is_complex(value)
-        if not is_linear:  # such as a real part, which mixes a frequency with its mirror image
-            raise Inseparable
-        return super().terms(value, where)
-
 
 def _inverse(b: Builder, term: Term, kind: str, shape: Shape, dtype: np.dtype) -> Value:
     frequency = coordinates(shape)[-1]
     spectra = [x for x in term.factors if isinstance(x.value.op, Spectrum)]
     scales = [x for x in term.factors if x not in spectra]
     if term.logs or term.powers or len(spectra) not in (1, 2) or (term.summed and len(spectra) == 1):
+        raise Inseparable
+    if kind == "RFFT" and term.number.imag:
         raise Inseparable
     signals = []
     for value, where, is_inverted in spectra:
@@ -94,7 +90,7 @@ def _inverse(b: Builder, term: Term, kind: str, shape: Shape, dtype: np.dtype) -
     else:
         y = _convolved(b, signals, term.summed, shape)
     if term.number != 1:
-        y = b.pointwise("mul", y, b.scalar(term.number, dtype))
+        y = b.pointwise("mul", y, b.scalar(term.number if kind == "FFT" else term.number.real, dtype))
     for value, where, is_inverted in scales:
         is_real = not (is_complex(value) and is_complex(origin(value)))
         if any(mentions(e, x) for e in where for x in (frequency, *term.summed)) or not (is_real or kind == "FFT"):

@@ -92,6 +92,9 @@ class Term(NamedTuple):
         )
 
 
+_MULTIPLES = {"neg": Term(-1), "real": Term(), "imag": Term(-1j, is_complex=True)}
+
+
 def is_complex(value: Value) -> bool:
     return jnp.issubdtype(value.dtype, jnp.complexfloating)
 
@@ -280,14 +283,27 @@ class Expander:
         )
         return [half, other]
 
+    def _joined(self, real: list[Term], imaginary: list[Term]) -> list[Term]:
+        """JAX may multiply a complex number by a real one part by part. Two parts of one term are that term again."""
+        found, rest = [], list(imaginary)
+        for term in real:
+            if (partner := term.times(_MULTIPLES["imag"])) in rest:
+                rest.remove(partner)
+                found.append(term)
+            else:
+                found += self._real_part(term)
+        return _few(found + [half.times(Term(1j, is_complex=True)) for term in rest for half in self._real_part(term)])
+
     def _arithmetic(self, name: str, power: int | None, needs: list[Need], in_complex: bool) -> list[Term]:
         first = needs[0][:2]
         if name in ("mul", "convert_element_type"):
             return self.summed_product(needs, (), in_complex)
         if name == "square" or (name == "integer_pow" and power and 0 < power <= _HIGHEST_POWER):
             return self.summed_product(needs * (power or 2), (), in_complex)
-        if name in ("neg", "real", "imag"):
-            return [term.times(Term({"neg": -1, "real": 1, "imag": -1j}[name])) for term in self.terms(*first)]
+        if name in _MULTIPLES:
+            return [term.times(_MULTIPLES[name]) for term in self.terms(*first)]
+        if name == "complex":
+            return self._joined(self.terms(*first), self.terms(*needs[1][:2]))
         if name in _SUMS:
             return self.sum(self.terms(*first), self.terms(*needs[1][:2]), -1 if name == "sub" else 1)
         if name == "div":
