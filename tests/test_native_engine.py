@@ -82,6 +82,15 @@ def test_what_keeps_a_model_off_the_engine_is_named_with_its_line(model):
     assert pulsify(lambda x: x * lax.digamma(KERNEL[0, :, 0]), 2).bind(X).stream().engine == "native"
 
 
+def test_a_stream_keeps_the_closed_over_arrays_of_bind():
+    table, w = np.ones((50, 9), np.float32), np.ones((9, 9), np.float32)
+    model = pulsify(lambda i: jnp.asarray(table)[i] @ w, 2).bind(np.ones(2, np.int32))
+    w *= 2
+    stream = model.stream(engine="native")
+    table *= 3
+    assert (stream.push([1, 7]) == 9).all()
+
+
 def test_bad_choices(model):
     with pytest.raises(PulsifyError, match="engine must be"):
         model.stream(engine="fast")

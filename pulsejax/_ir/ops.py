@@ -29,6 +29,7 @@ class Argument(Op):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Literal(Op):
     array: np.ndarray | jax.Array
+    original: object = None  # the traced array that it was made from
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

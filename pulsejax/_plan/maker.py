@@ -92,8 +92,10 @@ class Maker:
     def literal(self, array: Any) -> Value:
         is_opaque = isinstance(array, jax.core.Tracer) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
         if array.size != 1 or is_opaque:
-            return self.once(id(array), lambda: self.add(Literal((), array), array.shape, array.dtype))
-        array = np.asarray(array)
+            # Engines read it after bind, and by then the caller may have written into a NumPy array.
+            kept = lambda: Literal((), np.array(array) if isinstance(array, np.ndarray) else array, array)
+            return self.once(id(array), lambda: self.add(kept(), array.shape, array.dtype))
+        array = np.array(array)
         return self.once(
             (array.shape, array.dtype, array.tobytes()),
             lambda: self.add(Literal((), array), array.shape, array.dtype, infer.of_scalar(array.flat[0], self.scope)),

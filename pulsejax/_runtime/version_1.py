@@ -152,7 +152,7 @@ def _weight_digests(planned: Planned, weights: Sequence[jax.Array]) -> Iterator[
     arrays = dict(zip(stored, evaluate_constants(stored, weights), strict=True))
     positional = set(ancestors([x for x in values if x.timed and not x.data]))
     traced = {id(v.constant) for v in planned.graph.constants()}
-    optional = [x for x in stored if x in positional or (isinstance(x.op, Literal) and id(x.op.array) not in traced)]
+    optional = [x for x in stored if x in positional or (isinstance(x.op, Literal) and id(x.op.original) not in traced)]
     counts = sorted(range(len(optional) + 1), key=lambda count: min(count, len(optional) - count))
     choices = itertools.chain.from_iterable(itertools.combinations(optional, count) for count in counts)
     affordable = _MOST_BYTES_HASHED // (1 + sum(x.size * x.dtype.itemsize for x in arrays.values()))
