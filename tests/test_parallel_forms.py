@@ -178,3 +178,17 @@ def test_the_example_agrees_with_both_forms_in_flat_memory(capsys):
     state, _, _, *differences = capsys.readouterr().out.splitlines()
     assert state.startswith(f"state: {2 * 2 * 4 * 16 * 16 * 4:,} bytes")
     assert [float(line.split()[-1]) < 1e-4 for line in differences] == [True, True]
+
+
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf])
+def test_a_frame_that_would_spoil_a_whole_transform_raises(spoiler):
+    def fn(x):
+        size = 2 * len(x) + 2
+        return jnp.fft.irfft(jnp.fft.rfft(x, size) * jnp.fft.rfft(jnp.array([1.0, 2.0, 3.0]), size), size)[: len(x)]
+
+    x = np.r_[np.ones(8), spoiler, np.ones(3)]
+    stream = pulsify(fn, 4).bind(x).stream()
+    np.testing.assert_allclose(stream.push(x[:8]), fn(x[:8]), 1e-5)
+    assert not np.isfinite(fn(x)).any()
+    with pytest.raises(PulsifyError, match="NaN"):
+        stream.push(x[8:])

@@ -13,10 +13,10 @@ from pulsejax._index.coords import Shape, coordinates, flat_index
 from pulsejax._index.expr import Size, both, bounds, either, ge, lt, mentions, substitute, unbounded
 from pulsejax._index.solve import greatest, possible
 from pulsejax._ir import ops
-from pulsejax._ir.monoids import Monoid
+from pulsejax._ir.monoids import Monoid, is_inexact
 from pulsejax._ir.nodes import Contract, Convolution
 from pulsejax._ir.ops import KEY, Literal, Spectrum, Taps, is_made_by
-from pulsejax._ir.steps import UNBOUNDED, frames_per_pulse
+from pulsejax._ir.steps import UNBOUNDED, Check, Flag, frames_per_pulse
 from pulsejax._ir.values import Need, Value, all_of, ancestors
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._plan.maker import origin
@@ -56,7 +56,28 @@ def _fft(b: Builder, eqn: Eqn, x: Value) -> list[Value]:
     y = parts.pop() if parts else b.zeros(out.shape, out.dtype)
     for part in parts:
         y = b.pointwise("add", y, part)
-    return [y]
+    return [_watched(b, y, x)]
+
+
+def _watched(b: Builder, y: Value, spectrum: Value) -> Value:
+    """Offline, one frame that is not finite spoils all of time, and a stream cannot take its frames back."""
+    for source in ancestors([spectrum], through=lambda v: not isinstance(v.op, Spectrum)):
+        for x in _unpadded(source.operands[0]) if isinstance(source.op, Spectrum) and source.data else ():
+            if is_inexact(x.dtype):
+                y, zero = b.pointwise("mul", y, b.scalar(1, y.dtype)), b.pointwise("sub", x, x)
+                b.checks[y] = Check(b.pointwise("ne", zero, zero, dtype=bool), Flag.OUT_OF_RANGE)
+    return y
+
+
+def _unpadded(x: Value) -> list[Value]:
+    """The streams in `x`, without padding that grows with the input."""
+    slowest = min(filter(None, (frames_per_pulse(n, 1) for n in _lengths(x))), default=0)
+
+    def is_padded(v: Value) -> bool:
+        is_long = any(frames_per_pulse(v.shape[axis], 1) > slowest for axis in v.axes)
+        return is_long and (v.op.moves or is_made_by(v, "convert_element_type"))
+
+    return [v for v in ancestors([x], through=is_padded) if v.data and not is_padded(v)]
 
 
 class _Spectra(Expander):

@@ -79,8 +79,7 @@ def convolutions_by_fft(rng):
         f"spectrum = jnp.fft.{forward}(x, size, 0) * (jnp.fft.{forward}(h, size, 0){rng.choice(['', ' + w[1]'])})",
         f"return jnp.fft.{inverse}(spectrum, size, 0)[:n].real",
     ]
-    # A transform spreads one frame's NaN, and the rounding of a large one, over all of time. A stream does not.
-
+    # A transform spreads the rounding of one large frame over all of time, so no data here has such a frame.
     x = Data("f32", rng.choice(["normal"] * 4 + ["offset", "large", "tiny", "constant"]))
     program = Program(lines, x, max_length=64 if is_any else None, is_differentiable="**" not in kernel)
     program.lengths = (rng.choice([23, 37]),)
