@@ -67,7 +67,7 @@ class _Run:
         if self.masks and _is_inexact(results[0]):
             results[0] = self._masked(eqn, arrays, results[0])
         if self.rng and name in _PRODUCTS and jnp.issubdtype(results[0].dtype, jnp.floating):
-            results[0] = self._fused(eqn, arrays, results[0])
+            results[0] = self._flushed(self._fused(eqn, arrays, results[0]), max(arrays[0].shape, default=1))
         if self.rng and name in _EITHER_ZERO and _is_inexact(results[0]):
             results[0] = np.where((results[0] == 0) & (self.rng.random() < 0.5), -results[0], results[0])
         return [self._jittered(y) for y in results] if rounds else results
@@ -88,6 +88,12 @@ class _Run:
             error = error * np.exp(2j * np.pi * self.rng.random(x.shape))
         moved = np.asarray(_widened(x) * (1 + error)).astype(x.dtype)
         return np.where(np.isfinite(moved), moved, x)
+
+    def _flushed(self, y, terms):
+        """Each term may underflow by itself, or only as part of a sum."""
+        if y.dtype.itemsize < 4:  # these add up in a wider type
+            return y
+        return (y + terms * float(jnp.finfo(y.dtype).tiny) * self.rng.uniform(-1, 1, y.shape)).astype(y.dtype)
 
     def _fused(self, eqn, arrays, y):
         """Finite terms that overflow both ways sum to NaN, or with a fused multiply-add to either infinity."""
