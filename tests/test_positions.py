@@ -69,9 +69,10 @@ def test_data_in_an_index_may_fill_its_dtype(lags):
     assert assert_pushes_equal(fn, X, np.resize(lags, 13)).delay == (0, None)
 
 
-def test_an_index_may_compare_positions_with_the_largest_integer():
+def test_an_index_may_compare_positions_with_the_extreme_integers():
     def fn(x):
-        return x[jnp.maximum(t(x) - jnp.clip(jnp.minimum(t(x), HIGHEST) + t(x), -2, 3), 0)]
+        lags = jnp.minimum(t(x), HIGHEST) + t(x), t(x) % 5 % LOWEST
+        return [x[jnp.clip(t(x) - jnp.clip(lag, -2, 3), 0, len(x) - 1)] for lag in lags]
 
     assert_pushes_equal(fn, X)
 

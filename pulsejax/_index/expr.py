@@ -381,15 +381,33 @@ def evaluate(e: Size, known: dict[Atom, Any]) -> Any:
     for atom, _ in e.terms:
         if atom not in known:
             known[atom] = _EVALUATE[atom.kind](*(evaluate(arg, known) for arg in atom.args))
-    parts = [known[atom] if c == 1 else c * known[atom] for atom, c in e.terms]
+    parts = [known[atom] if c == 1 else _times(c, known[atom]) for atom, c in e.terms]
     # Plain numbers first, so that they fold before they meet a traced array.
     parts = sorted([e.const] * bool(e.const) + parts, key=lambda part: hasattr(part, "aval"))
-    return functools.reduce(lambda a, b: a + b, parts)
+    return functools.reduce(_plus, parts)
+
+
+def _beside(n: Any, other: Any) -> Any:
+    """Sums and products in int32 may wrap on the way to a result that fits, so their constants may too."""
+    wraps = isinstance(n, int) and getattr(other, "dtype", None) == "int32"
+    return (n + 2**31) % 2**32 - 2**31 if wraps else n
+
+
+def _plus(a: Any, b: Any) -> Any:
+    return _beside(a, b) + _beside(b, a)
+
+
+def _times(a: Any, b: Any) -> Any:
+    return _beside(a, b) * _beside(b, a)
+
+
+def _selected(flag: Any, a: Any, b: Any) -> Any:
+    return _times(flag, a) if isinstance(b, int) and b == 0 else _plus(b, _times(flag, _plus(a, -b)))
 
 
 _EVALUATE: dict[str, Callable[..., Any]] = {
     "div": lambda e, divisor: e // divisor,
     "ge": lambda e: (e >= 0) * 1,
-    "select": lambda flag, a, b: flag * a if isinstance(b, int) and b == 0 else b + flag * (a - b),
-    "product": lambda a, b: a * b,
+    "select": _selected,
+    "product": _times,
 }
