@@ -18,6 +18,7 @@ from pulsejax._trace.domain import Domain
 UNBOUNDED = 2**27  # a reach of this many frames counts as having no bound
 
 
+@enum.unique
 class Flag(enum.IntFlag):
     """What only the run can show. Once set in `state.flags`, a flag stays set."""
 
@@ -28,7 +29,7 @@ class Flag(enum.IntFlag):
     FILL_OUTWEIGHED = 16
     OUT_OF_RANGE = 32
     BAD_LEAD = 64
-    BELOW_FILL = 64
+    BELOW_FILL = 128
 
 
 class Check(NamedTuple):
