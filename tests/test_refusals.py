@@ -12,7 +12,7 @@ from fuzz import structure
 from jax import lax
 from layers import normal
 
-from pulsejax import PulsifyError, Reason, diag_gather, nonzero, pulsify
+from pulsejax import PulsifyError, Reason, compress, diag_gather, pulsify
 
 X, KEY = normal(24, 4), jax.random.key(0)
 
@@ -109,7 +109,7 @@ FOLLOWED = {
     "other generator": ("split a key inside a lax.scan", scanned_noise),
     "keys from data": ("split a key inside a lax.scan", scanned_noise),
     "stream of keys": ("key_data", lambda x: jax.random.key_data(jax.random.split(KEY, len(x)))),
-    "ctc": ("pulsejax.nonzero(mask)", lambda x: nonzero(x[:, 0] > 0)),
+    "ctc": ("pulsejax.compress(mask, x)", lambda x: compress(x[:, 0] > 0, x)),
     "irregular grid": ("minus a clipped delay", lambda x: structure.delay_line(x, back=3, ahead=0)),
     "ratio of lengths": ("Use a constant", lambda x: jax.image.resize(x, (len(x) * 2, 4), "linear")),
     "size by a root": ("// with constants", lambda x: jnp.pad(x, ((0, -len(x) % 3), (0, 0)))),
@@ -118,7 +118,7 @@ FOLLOWED = {
     "callback": ("Write it in JAX", jnp.sin),
     "printing": ("Return the value", lambda x: x),
     "branch on data": ("jnp.where", lambda x: jnp.where(x[0, 0] > 0, x, -x)),
-    "boolean index": ("pulsejax.nonzero(mask)", lambda x: nonzero(x[:, 0] > 0)),
+    "boolean index": ("pulsejax.compress(mask, x)", lambda x: compress(x[:, 0] > 0, x)),
     "python loop": ("lax.scan", lambda x: lax.scan(lambda _, frame: (None, frame * 2), None, x)[1]),
     "wrong width": ("must run under jax.jit", lambda x: x @ jnp.ones((4, 2))),
 }

@@ -240,8 +240,8 @@ def _why_far_ahead(path: Sequence[Op]) -> tuple[str, str]:
     if any(isinstance(op, Scatter) and op.data for op in path):
         return (
             "moves frames to places that the data decides, however far from where they were.",
-            "To keep only some frames, as a CTC decoder does, return them all with their mask, or return\n"
-            "pulsejax.nonzero(mask). Otherwise clip each frame's distance from its own position.",
+            "To keep only some frames, as a CTC decoder does, return pulsejax.compress(mask, x).\n"
+            "Otherwise clip each frame's distance from its own position.",
         )
     if any(isinstance(op, View) and op.data for op in path):
         return (

@@ -172,7 +172,7 @@ def _order(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
         eqn,
         operands,
         [axis],
-        "Cut the signal into frames, and sort within each. To keep only some frames, return pulsejax.nonzero(mask).",
+        "Cut the signal into frames, and sort within each. To keep only some, return pulsejax.compress(mask, x).",
     )
 
 
