@@ -64,3 +64,12 @@ def test_a_parameter_that_a_rule_does_not_know_is_refused(monkeypatch):
     )
     with pytest.raises(PulsifyError, match="slice with strides"):
         pulsify(lambda x: x[::2][1:], 4).bind(X)
+
+
+@pytest.mark.usefixtures("each_engine")
+def test_a_product_with_booleans_drops_nan_wherever_it_does_offline():
+    def fn(x, is_real):
+        late = jnp.pad(x[2:], (0, 2)) + x
+        return late * is_real, is_real * late, jnp.signbit(x * (jnp.arange(len(x)) > 3))
+
+    assert_pushes_equal(fn, np.float32([-1, np.nan, -2, -3, -4, 5, 6, 7]), np.arange(8) > 1)

@@ -23,6 +23,8 @@ def compute(
 ) -> Any:
     """The tile of `shape` and `dtype`, or for a bundle the tuple of its results."""
     match node:
+        case nodes.Masking(mask=mask):
+            return jnp.where(inputs[mask] != 0, inputs[1 - mask], np.zeros((), dtype))
         case nodes.Primitive(eqn=None):
             return _made(node, shape, dtype, inputs)
         case nodes.Primitive(eqn=eqn) if eqn is not None:

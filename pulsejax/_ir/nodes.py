@@ -32,6 +32,13 @@ class Primitive(Node):
     eqn: Eqn | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Masking(Primitive):
+    """A product whose operand number `mask` was booleans of the same shape. XLA selects, so a masked NaN gives 0."""
+
+    mask: int = 0
+
+
 def made(name: str, **options: Any) -> Primitive:
     """A primitive that a rule adds. Its options are the keywords of the `lax` function."""
     return Primitive(name, tuple(options.items()))

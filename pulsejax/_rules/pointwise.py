@@ -12,11 +12,12 @@ from pulsejax._facts import floats, infer, integers
 from pulsejax._index.coords import Shape, T
 from pulsejax._index.expr import both, bounds, cells, either, eq, mentions, of_atom, substitute
 from pulsejax._index.solve import as_floor
-from pulsejax._ir.nodes import Node, Primitive, made, traced
+from pulsejax._ir.monoids import is_float
+from pulsejax._ir.nodes import Masking, Node, Primitive, made, traced
 from pulsejax._ir.ops import Index, Map
 from pulsejax._ir.values import Facts, Value, aligned
 from pulsejax._plan.builder import Builder, Table
-from pulsejax._trace.graph import Eqn
+from pulsejax._trace.graph import Eqn, Var
 
 rule = Table()
 
@@ -42,7 +43,19 @@ def _pointwise(b: Builder, eqn: Eqn, *operands: Value) -> Value:
         return operands[0]
     if any(param is not None and key not in _FOLLOWED for key, param in eqn.params.items()):
         return b.add(Map(tuple(aligned(x, out.shape) for x in operands), traced(eqn)), out.shape, out.dtype)
-    return elementwise(b, traced(eqn), operands, out.shape, out.dtype)
+    node = traced(eqn)
+    if (
+        eqn.name == "mul"
+        and is_float(out.dtype)
+        and all((x.shape, x.dtype) == (out.shape, out.dtype) for x in operands)
+    ):
+        masks = [k for k, x in enumerate(eqn.inputs) if _is_converted_mask(x)]
+        node = Masking("mul", (), eqn, masks[-1]) if masks else node
+    return elementwise(b, node, operands, out.shape, out.dtype)
+
+
+def _is_converted_mask(x: Var) -> bool:
+    return x.eqn is not None and x.eqn.name == "convert_element_type" and x.eqn.inputs[0].dtype == bool
 
 
 def elementwise(b: Builder, node: Primitive, operands: Sequence[Value], shape: Shape, dtype: Any) -> Value:
