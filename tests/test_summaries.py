@@ -68,3 +68,10 @@ def test_a_running_logsumexp_does_not_stall():
     x = np.r_[16, np.zeros(200_000)].astype("f")
     y = jax.jit(lambda x: lax.scan(model.step, model.init(), x[:, None])[1])(x)
     np.testing.assert_allclose(y[-1], np.log(np.exp(16) + 200_000), 1e-6)
+
+
+def test_a_mask_leaves_frames_out_in_a_float_with_no_infinity():
+    def fn(x, is_real):
+        return jnp.where(is_real, jnp.exp(x - x.max()), 0).sum()
+
+    assert_pushes_equal(fn, np.float32([1, -20, 1, 0, 1]).astype(jnp.float8_e4m3fn), np.arange(5) != 3)

@@ -181,6 +181,7 @@ class _Expander:
             raise _Inseparable
 
         def only(k: int, y: Value, otherwise: float) -> Value:
+            y = b.cast(y, widened(y.dtype)) if y.dtype.itemsize == 1 else y  # which may have no infinity
             y, blank = _spread(b, y, x.shape), _spread(b, b.scalar(otherwise, y.dtype), x.shape)
             cases = [y if other == k else blank for other in range(len(branches))]
             if by_data:
