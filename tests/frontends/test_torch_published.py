@@ -17,7 +17,7 @@ DELAYS = {"encodec_encode": 8, "encodec_decode": 42, "dac_decoder": 143, "hifi_g
 def test_streams_like_pytorch(name):
     case = CASES[name]()
     # A bound spares the search for the length at which a model stops. Mistral shows that a window needs none.
-    options = case.options or {"max_length": 1024}
+    options = case.options or {"max_length": 4096}
     model = assert_streams_like_torch(case.module, case.x, case.pulse, case.axis, *case.rest, **options)
     assert jax.tree.leaves(model.delay) == [DELAYS.get(name, 0)]
 
