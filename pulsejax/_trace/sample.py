@@ -21,6 +21,7 @@ from pulsejax._trace.traces import ELEMENTS_TO_FIT, Tracer, Traces
 
 _FITTED = 6  # traces that are merged at first
 _LARGEST_SCALE = 2**28
+_LONGEST_WAIT = 2**16  # a graph that holds only from later on does not stand for the short inputs too
 
 
 class Regime(NamedTuple):
@@ -129,7 +130,7 @@ class Sampler:
         return None
 
     def _ranked(self, short: Regime, long: Regime) -> list[Regime]:
-        if long.domain.shortest < short.domain.longest:
+        if long.domain.shortest < min(short.domain.longest, _LONGEST_WAIT):
             return [long]  # the short samples missed a stride, and the long graph covers their range too
         # Inputs shorter than a regime still get their result, from the function itself. Longer ones get none.
         pads_short_inputs = not _streams(short.graph) and long.domain.shortest <= short.domain.longest + 1
