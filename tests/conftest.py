@@ -1,8 +1,11 @@
 import os
 import shutil
 
-# Read when JAX starts: virtual devices for the pool's tests.
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+from fuzz import quick
+
+# Read when JAX starts. The virtual devices are for the pool's tests. Set XLA_FLAGS, even to "", to compile as users do.
+os.environ.setdefault("XLA_FLAGS", " ".join(quick.FLAGS))
+os.environ["XLA_FLAGS"] += " --xla_force_host_platform_device_count=4"
 os.environ["PULSEJAX_CACHE"] = "off"
 # GPUs round float32 matrix products by default, and differently for different shapes.
 if shutil.which("nvidia-smi"):

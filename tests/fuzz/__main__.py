@@ -7,23 +7,13 @@ A refusal that the program does not predict is counted as needless. To see one s
 import argparse
 import collections
 import concurrent.futures
-import importlib.metadata
 import os
 import queue
 import sys
 
+from . import quick
 from .verdicts import FAILURES, Verdict
 from .worker import Worker
-
-# The programs are tiny, so compiling them costs far more than running them.
-_QUICK_XLA = [
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_gpu_autotune_level=0",
-]
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
-    _QUICK_XLA.append("--xla_cpu_use_fusion_emitters=false")
 
 
 def _arguments():
@@ -42,7 +32,7 @@ def _arguments():
 
 def _check_all(args):
     def new_worker(optimised):
-        return Worker(args.patience, [] if optimised else _QUICK_XLA, args.kinds, args.engine)
+        return Worker(args.patience, [] if optimised else quick.FLAGS, args.kinds, args.engine)
 
     idle = queue.SimpleQueue()
     for _ in range(args.jobs):
