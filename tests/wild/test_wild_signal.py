@@ -183,14 +183,13 @@ def test_vocoder_with_waveform_and_mel():
     assert assert_streams(vocoder, noise(40), noise(10, 3), pulse=(8, 2), lengths=[4, 36]).delay == 4
 
 
-def test_harmonic_synthesiser_by_interp_is_refused():
+def test_harmonic_synthesiser_by_interp():
     def synth(pitch):
         frames = len(pitch)
         per_sample = jnp.interp(jnp.arange(4 * frames) / 4, jnp.arange(frames), pitch)
         return jnp.sin(jnp.cumsum(0.1 * per_sample))
 
-    with pytest.raises(PulsifyError, match=r"jnp\.interp"):
-        assert_streams(synth, noise(20), pulse=4)
+    assert assert_streams(synth, noise(20), pulse=4).delay == 4
 
 
 def test_rational_resampler_by_zero_stuffing():
