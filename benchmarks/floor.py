@@ -14,10 +14,10 @@ _QUEUED = 16  # on an accelerator, calls in flight at once, which hides their la
 
 
 def floor(size: int, flops: int) -> float:
-    """Seconds to read `size` bytes or to do `flops`, whichever is longer, plus one dispatch."""
+    """Seconds to read `size` bytes or to do `flops`, whichever is longer. An accelerator also needs one dispatch."""
     # Less than this is read before the measuring call's own cost is over.
     working_set = max(size, 2**18 if options.on_cpu() else 2**28)
-    return max(size / bandwidth(working_set), flops / peak()) + dispatch()
+    return max(size / bandwidth(working_set), flops / peak()) + (0 if options.on_cpu() else dispatch())
 
 
 @functools.cache

@@ -48,8 +48,8 @@ def _pool(name: str, quick: bool) -> Workload:
 
 
 ROWS = {
-    "wavenet": Row("WaveNet, pulse 8", workloads.LOADERS["wavenet"], 2, (_TRACT, _ORT, *_BY_HAND, _LAYERS)),
-    "silero": Row("Silero VAD", workloads.silero_vad, 2, (Peer("ONNX Runtime", "ort:silero_vad"),)),
+    "wavenet": Row("WaveNet, pulse 8", workloads.LOADERS["wavenet"], 5, (_TRACT, _ORT, *_BY_HAND, _LAYERS)),
+    "silero": Row("Silero VAD", workloads.silero_vad, 3, (Peer("ONNX Runtime", "ort:silero_vad"),)),
     "mimi-encode": Row("Mimi encode", functools.partial(workloads.mimi_codec, "encode"), 2, (_MOSHI, _TRANSFORMERS)),
     "mimi-decode": Row(
         "Mimi decode",
@@ -60,11 +60,11 @@ ROWS = {
             dataclasses.replace(_TRANSFORMERS, unchecked="it keeps no convolution history, so its output is wrong"),
         ),
     ),
-    "gru": Row("Conv and GRU, pulse 1", workloads.LOADERS["gru"], 1.5, (_TRACT, _ORT, *_BY_HAND)),
+    "gru": Row("Conv and GRU, pulse 1", workloads.LOADERS["gru"], 1.75, (_TRACT, _ORT, *_BY_HAND)),
     "conformer": Row(
         "Conformer, pulse 8",
         workloads.LOADERS["conformer"],
-        1.5,
+        2,
         (Peer("tract", "tract_runs:by_hand"), _ORT, *_BY_HAND),
     ),
     "wavenet-pool": Row(f"WaveNet, pool of {POOL}", functools.partial(_pool, "wavenet"), 1.5, (_ORT, *_BY_HAND)),
