@@ -98,7 +98,9 @@ def _lifted(args: Iterable[Expr | float], dtype: np.dtype) -> tuple[Expr, ...]:
 
 def apply(op: str, *args: Expr | float) -> Expr:
     dtype = next(x.dtype for x in args if isinstance(x, Expr))
-    return Apply(BOOL if op in (*COMPARISONS, "is_finite", "eq_to", "le_to", "lt_to") else dtype, op, _lifted(args, dtype))
+    return Apply(
+        BOOL if op in (*COMPARISONS, "is_finite", "eq_to", "le_to", "lt_to") else dtype, op, _lifted(args, dtype)
+    )
 
 
 def where(test: Expr, yes: Expr | float, no: Expr | float) -> Expr:
