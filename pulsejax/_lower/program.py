@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax._define.arrays import window
+from pulsejax._define.arrays import Array, window
 from pulsejax._define.constants import evaluate_constants
 from pulsejax._index.coords import T
 from pulsejax._index.expr import INF, evaluate, leaves
@@ -110,7 +110,7 @@ class Program:
         varying = following([x for x in sources if isinstance(x.op, Argument)], sources)
         return [k for k, x in enumerate(values) if x not in varying]
 
-    def prepare(self, arguments: Sequence[Any]) -> list[Any]:
+    def prepare(self, arguments: Sequence[Array]) -> list[Any]:
         """Do all the work that depends on weights alone."""
         given = [x for x in self._constants if isinstance(x.op, (Argument, Literal))]
         weights = {x: jnp.asarray(array) for x, array in zip(given, evaluate_constants(given, arguments), strict=True)}
@@ -122,7 +122,7 @@ class Program:
 
     @functools.cached_property
     def _derive(self) -> Any:
-        def derive(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        def derive(arrays: list[Array]) -> tuple[list[Any], list[Any]]:
             known = dict(zip(self._sources, arrays, strict=True))
             derived = evaluate_constants(self._derived, (), known, forms.compute)
             known.update(zip(self._derived, derived, strict=True))
@@ -138,7 +138,7 @@ class Program:
     def _with_constants(self, stored: Mapping[Value, Any], read: Sequence[Value]) -> dict[Key, Any]:
         return dict(zip(map(Read, read), evaluate_constants(read, (), stored, forms.compute), strict=True))
 
-    def init(self, weights: Sequence[Any], derived: Sequence[Any] = ()) -> State:
+    def init(self, weights: Sequence[Array], derived: Sequence[Any] = ()) -> State:
         plan = self.plan
         buffers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tuple(plan.state_shapes.values()))
         state = State(jnp.zeros((), np.int32), jnp.zeros((), np.int32), buffers, (), tuple(derived))
@@ -151,9 +151,9 @@ class Program:
 
     def step(
         self,
-        weights: Sequence[Any],
+        weights: Sequence[Array],
         state: State,
-        chunks: Sequence[Any],
+        chunks: Sequence[Array],
         width: int = 1,
         guarded: bool = True,
         on_rings: bool = False,
@@ -178,9 +178,9 @@ class Program:
 
     def end(
         self,
-        weights: Sequence[Any],
+        weights: Sequence[Array],
         state: State,
-        chunks: Sequence[Any],
+        chunks: Sequence[Array],
         rest: Any,
         width: int = 1,
         guarded: bool = True,
@@ -204,9 +204,9 @@ class Program:
 
     def _run(
         self,
-        weights: Sequence[Any],
+        weights: Sequence[Array],
         state: State,
-        chunks: Sequence[Any],
+        chunks: Sequence[Array],
         tick: Tick,
         rest: Any,
         guarded: bool,

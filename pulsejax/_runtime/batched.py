@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
-from pulsejax._define.arrays import along, where
+from pulsejax._define.arrays import Array, along, where
 from pulsejax._lower.program import State
 from pulsejax._runtime.compiled import Compiled, types_of
 from pulsejax._runtime.engine import Solo, chunk_examples
@@ -184,13 +184,13 @@ class Row(NamedTuple):
         self.batched.write_last(self.slot, self.batched.engine.packing.derived.pack(derived))
 
 
-def _gather(state: Sequence[Any], index: Any) -> list[Any]:
+def _gather(state: Sequence[Array], index: Any) -> list[Any]:
     return [jnp.take(x, index, axis=0, mode="clip") for x in state]
 
 
-def _set_last(state: list[Any], index: Any, rows: Sequence[Any]) -> tuple[list[Any]]:
+def _set_last(state: list[Array], index: Any, rows: Sequence[Array]) -> tuple[list[Any]]:
     return (state[: -len(rows)] + _scatter(state[-len(rows) :], index, rows),)
 
 
-def _scatter(state: Sequence[Any], index: Any, rows: Sequence[Any]) -> list[Any]:
+def _scatter(state: Sequence[Any], index: Any, rows: Sequence[Array]) -> list[Any]:
     return [x.at[index].set(new, mode="drop") for x, new in zip(state, rows, strict=True)]

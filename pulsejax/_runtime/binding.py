@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pulsejax._define.arrays import Array
 from pulsejax._lower.program import Program
 from pulsejax._runtime.planned import Planned
 
@@ -18,9 +19,9 @@ class Binding:
         self,
         planned: Planned,
         program: Program,
-        weights: Sequence[Any],
-        originals: Sequence[Any],
-        shared: Sequence[Any],
+        weights: Sequence[Array],
+        originals: Sequence[Array],
+        shared: Sequence[Array],
     ) -> None:
         self.planned, self.program, self.weights, self.originals = planned, program, weights, originals
         self._shared = shared

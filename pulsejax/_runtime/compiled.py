@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pulsejax import _compat
+from pulsejax._define.arrays import Array
 from pulsejax._lower.program import Program, State
 from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
@@ -25,7 +26,7 @@ _BAKED_BYTES = 2**23  # constants up to this total become part of the program, s
 class Stepper:
     """One lowering, as functions of the packed state and of the weights that are `passed`. Models share it."""
 
-    def __init__(self, program: Program, weights: Sequence[Any], packing: Packing) -> None:
+    def __init__(self, program: Program, weights: Sequence[Array], packing: Packing) -> None:
         self.program, self._packing, self._baked = program, packing, {}
         room = _BAKED_BYTES
         for k in sorted(program.fixed_weights(), key=lambda k: weights[k].nbytes):
@@ -34,18 +35,18 @@ class Stepper:
         self._passed = [k for k in range(len(weights)) if k not in self._baked]
         self._bundle = Bundle([weights[k] for k in self._passed])
 
-    def passed(self, weights: Sequence[Any]) -> list[Any]:
+    def passed(self, weights: Sequence[Array]) -> list[Any]:
         return self._bundle.pack([weights[k] for k in self._passed])
 
-    def _weights(self, passed: Sequence[Any]) -> list[Any]:
+    def _weights(self, passed: Sequence[Array]) -> list[Any]:
         weights = self._baked | dict(zip(self._passed, self._bundle.unpack(passed), strict=True))
         return [weights[k] for k in sorted(weights)]
 
-    def init(self, passed: Sequence[Any], derived: Sequence[Any]) -> State:
+    def init(self, passed: Sequence[Array], derived: Sequence[Array]) -> State:
         return self.program.init(self._weights(passed), derived)
 
     def step(
-        self, width: int, passed: Sequence[Any], packed: Sequence[Any], *chunks: Any, active: Any = None
+        self, width: int, passed: Sequence[Array], packed: Sequence[Array], *chunks: Any, active: Any = None
     ) -> tuple[list[Any], Any, Any]:
         """The buffers that change, the outputs, and the flags if the data can set any."""
         state, weights = self._packing.unpack_physical(packed), self._weights(passed)
@@ -53,7 +54,7 @@ class Stepper:
         can_fail = bool(self.program.plan.step(self.program.plan.tick()).checks)
         return self._packing.pack_changing(state), results, state.flags if can_fail else None
 
-    def end(self, passed: Sequence[Any], packed: Sequence[Any], rest: Any, *chunks: Any) -> tuple[Any, Any]:
+    def end(self, passed: Sequence[Array], packed: Sequence[Array], rest: Any, *chunks: Any) -> tuple[Any, Any]:
         state = self._packing.unpack(packed)
         state, results = self.program.end(self._weights(passed), state, chunks, rest, guarded=False)
         return results, state.flags
@@ -124,7 +125,7 @@ class Compiled(Engine):
         return self.shared(width, lambda: self._compile_step(width))
 
     def _compile_step(self, width: int) -> Callable[..., Any]:
-        def step(passed: Any, packed: list[Any], *chunks: Any) -> tuple[list[Any], Any, Any]:
+        def step(passed: Any, packed: list[Array], *chunks: Any) -> tuple[list[Any], Any, Any]:
             changed, results, flags = self.stepper.step(width, passed, packed, *chunks)
             return changed + packed[len(changed) :], results, flags
 
@@ -179,7 +180,7 @@ class CompiledSolo:
         self._compiled, self._step_of = engine, functools.cache(engine.step)
 
 
-def put(arrays: Sequence[Any], sharding: Any) -> list[Any]:
+def put(arrays: Sequence[Array], sharding: Any) -> list[Any]:
     """Weights on other devices. Between CPU devices NumPy's view shares their memory."""
     on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
     plain = [np.asarray(x) if on_cpu and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else x for x in arrays]

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._runtime import archive
 from pulsejax._runtime.limits import brief
@@ -16,7 +17,7 @@ from pulsejax._trace.run import is_key
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
-def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platform: str) -> None:
+def export(path: archive.Path, planned: Planned, originals: Sequence[Array], platform: str) -> None:
     if not isinstance(platform, str) or platform not in _PLATFORMS:
         raise PulsifyError(f"platform must be one of {', '.join(_PLATFORMS)}, not {brief(platform)}.")
     planned.check_exportable()
@@ -38,14 +39,14 @@ def export(path: archive.Path, planned: Planned, originals: Sequence[Any], platf
         pairs = zip(weights[:count], prepared[:count], strict=True)
         return [jax.random.wrap_key_data(x, impl=jax.random.key_impl(w)) if is_key(w.dtype) else x for x, w in pairs]
 
-    def init(weights: list[Any]) -> list[Any]:
+    def init(weights: list[Array]) -> list[Any]:
         return jax.tree.leaves(program.init(typed(weights), weights[count:]))
 
-    def step(weights: list[Any], state: list[Any], chunks: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(weights: list[Array], state: list[Array], chunks: list[Array]) -> tuple[list[Any], list[Any]]:
         after, results = program.step(typed(weights), jax.tree.unflatten(tree, state), chunks, guarded=False)
         return jax.tree.leaves(after), results
 
-    def end(weights: list[Any], state: list[Any], chunks: list[Any], length: Any) -> tuple[Any, ...]:
+    def end(weights: list[Array], state: list[Array], chunks: list[Array], length: Any) -> tuple[Any, ...]:
         before, rest = jax.tree.unflatten(tree, state), planned.units(length)
         after, results = program.end(typed(weights), before, chunks, rest, guarded=False)
         # Counted from this step, so that they are right however long the stream was.

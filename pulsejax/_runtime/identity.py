@@ -187,7 +187,7 @@ def _describe(engine: Engine, length: int | None) -> Identity:
     )
 
 
-def _weights(graph: Graph, arguments: Sequence[jax.Array], controls: Sequence[int]) -> Iterator[Weight]:
+def _weights(graph: Graph, arguments: Sequence[Any], controls: Sequence[int]) -> Iterator[Weight]:
     used = {*graph.outputs, *(v for eqn in graph.eqns for v in eqn.inputs)}
     used -= {graph.inputs[k] for k in controls}
     given = [x for v, x in zip(graph.inputs, arguments, strict=False) if v in used]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError
 from pulsejax._ir.steps import Flag
 from pulsejax._runtime.planned import Output, Planned
@@ -117,13 +118,13 @@ class Ledger:
             results.append(self._real(out, np.concatenate(parts, out.axis), since, None))
         return self.planned.out_tree.unflatten(results)
 
-    def emit_end(self, results: Sequence[Any]) -> Any:
+    def emit_end(self, results: Sequence[Array]) -> Any:
         pairs = zip(self.planned.outputs, map(np.array, results), strict=True)
         length = self.stepped + self.waiting
         real = [y if out.axis is None else self._real(out, y, self.stepped, out.length(length)) for out, y in pairs]
         return self.planned.out_tree.unflatten(real)
 
-    def emit_offline(self, weights: Sequence[Any]) -> Any:
+    def emit_offline(self, weights: Sequence[Array]) -> Any:
         pairs = zip(self.planned.outputs, map(np.array, self.planned.offline(weights, self.pending)), strict=True)
         return self.planned.out_tree.unflatten([out.listing.piece(y, 0, 0) if out.listing else y for out, y in pairs])
 

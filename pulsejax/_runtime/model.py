@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax._define.arrays import along, where
+from pulsejax._define.arrays import Array, along, where
 from pulsejax._errors import PulsifyError
 from pulsejax._explain import report
 from pulsejax._ir.steps import Flag
@@ -37,16 +37,16 @@ class Model:
         self,
         planned: Planned,
         program: Program,
-        weights: Sequence[Any],
-        originals: Sequence[Any],
-        shared: Sequence[Any],
+        weights: Sequence[Array],
+        originals: Sequence[Array],
+        shared: Sequence[Array],
     ) -> None:
         self._planned, self._program = planned, program
         self._weights, self._originals, self._shared = list(weights), list(originals), list(shared)
         self._live: Engines | None = None
 
     @classmethod
-    def _of(cls, planned: Planned, originals: Sequence[Any]) -> Model:
+    def _of(cls, planned: Planned, originals: Sequence[Array]) -> Model:
         program = planned.program(jax.default_backend())
         return cls(planned, program, program.prepare(originals), originals, planned.shared_constants(originals))
 
@@ -244,7 +244,7 @@ class Model:
         # A chunk can become state as it is, and the caller may write into a NumPy array again.
         return [jnp.array(x) if isinstance(x, np.ndarray) else x for x in arrays], length
 
-    def _with_lead(self, state: State, arrays: list[Any], length: int) -> tuple[State, list[Any], int]:
+    def _with_lead(self, state: State, arrays: list[Array], length: int) -> tuple[State, list[Any], int]:
         """A first chunk is told by its size, and gets the blank in front. Only the run can show that it is first."""
         signature = self._planned.signature
         if not signature.blank:

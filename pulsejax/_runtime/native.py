@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pulsejax._define.arrays import Array
 from pulsejax._ir.steps import Kept, Store
 from pulsejax._lower.native import executable
 from pulsejax._lower.native.executable import ArrayType, Executable, Prepared, allocate
@@ -68,14 +69,14 @@ class Functions:
         is_short = rate < min(math.prod(x.shape[:time]), _SHORT_VECTOR)
         return (time, *(axis for axis in axes if axis != time)) if is_last and is_short else tuple(axes)
 
-    def step(self, width: int, weights: Sequence[Any], *arrays: Any) -> list[Any]:
+    def step(self, width: int, weights: Sequence[Array], *arrays: Any) -> list[Any]:
         state, chunks = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
         return jax.tree.leaves(self.program.step(weights, state, chunks, width, guarded=False, on_rings=True))
 
     def step_types(self, width: int) -> list[ArrayType]:
         return self.state + _types(chunk_examples(self._planned, width))
 
-    def end(self, weights: Sequence[Any], *arrays: Any) -> list[Any]:
+    def end(self, weights: Sequence[Array], *arrays: Any) -> list[Any]:
         state, (*chunks, rest) = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
         state, results = self.program.end(weights, self.program.logical(state), chunks, rest, guarded=False)
         return [*results, state.flags]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pulsejax._define.arrays import Array
 from pulsejax._lower.program import Program, State
 from pulsejax._trace.run import is_key
 
@@ -27,8 +28,8 @@ class Bundle:
     def __len__(self) -> int:
         return len(self._groups)
 
-    def pack(self, arrays: Sequence[Any]) -> list[Any]:
-        def joined(parts: list[Any]) -> Any:
+    def pack(self, arrays: Sequence[Array]) -> list[Any]:
+        def joined(parts: list[Array]) -> Any:
             is_traced = any(isinstance(x, jax.core.Tracer) for x in parts)
             flat = [(x if is_traced else np.asarray(x)).ravel().view(_carrier(x.dtype)) for x in parts]
             return jax.numpy.concatenate(flat) if is_traced else np.concatenate(flat)
@@ -36,7 +37,7 @@ class Bundle:
         wide = [_cast(x, _whole_bytes(x.dtype)) for x in arrays]
         return [wide[ks[0]] if len(ks) == 1 else joined([wide[k] for k in ks]) for ks in self._groups]
 
-    def unpack(self, packed: Sequence[Any]) -> list[Any]:
+    def unpack(self, packed: Sequence[Array]) -> list[Any]:
         arrays: list[Any] = [None] * len(self._types)
         for ks, buffer in zip(self._groups, packed, strict=True):
             start = 0
@@ -59,19 +60,19 @@ class Packing:
         self._orders = [tuple(order or range(x.ndim)) for order, x in zip(orders, leaves, strict=True)]
         self.changing, self.derived = Bundle(jax.eval_shape(self._laid_out, leaves)), Bundle(example.derived)
 
-    def _laid_out(self, leaves: Sequence[Any]) -> list[Any]:
+    def _laid_out(self, leaves: Sequence[Array]) -> list[Any]:
         return [x.transpose(order) for x, order in zip(leaves, self._orders, strict=True)]
 
     def pack(self, state: State) -> list[Any]:
         return self.pack_changing(self._program.physical(state)) + self.derived.pack(state.derived)
 
-    def unpack(self, packed: Sequence[Any]) -> State:
+    def unpack(self, packed: Sequence[Array]) -> State:
         return self._program.logical(self.unpack_physical(packed))
 
     def pack_changing(self, physical: State) -> list[Any]:
         return self.changing.pack(self._laid_out(jax.tree.leaves(physical._replace(derived=()))))
 
-    def unpack_physical(self, packed: Sequence[Any]) -> State:
+    def unpack_physical(self, packed: Sequence[Array]) -> State:
         count = len(self.changing)
         pairs = zip(self.changing.unpack(packed[:count]), self._orders, strict=True)
         state = jax.tree.unflatten(self._tree, [x.transpose(np.argsort(order).tolist()) for x, order in pairs])

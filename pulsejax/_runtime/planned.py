@@ -13,6 +13,7 @@ import numpy as np
 
 from pulsejax import _compat
 from pulsejax._compile import make_plan
+from pulsejax._define.arrays import Array
 from pulsejax._define.constants import evaluate_constants
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._events import EventsOutput, Listing
@@ -81,7 +82,7 @@ class Planned:
         self,
         signature: Signature,
         settings: Settings,
-        weights: Sequence[Any],
+        weights: Sequence[Array],
         example: int,
         max_length: int | None,
         length_multiple: int,
@@ -93,12 +94,12 @@ class Planned:
         self._trace = Tracer(signature.call, signature.types)
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
-        refusals, weights = [], [None if k in signature.control_places else x for k, x in enumerate(weights)]
+        refusals, visible = [], [None if k in signature.control_places else x for k, x in enumerate(weights)]
         sampler = Sampler(self._trace, signature.pulse, multiple, longest, example, self.unit)
         for self.graph, domain in sampler.regimes():
             try:
                 with stage("planning"):
-                    self.plan = make_plan(self.graph, domain, weights, signature.pulse, self.unit, longest is not None)
+                    self.plan = make_plan(self.graph, domain, visible, signature.pulse, self.unit, longest is not None)
                 break
             except PulsifyError as refusal:
                 refusals.append(refusal)
@@ -154,10 +155,10 @@ class Planned:
         derived = tuple(jax.ShapeDtypeStruct(x.sized(), x.dtype) for x in self.plan.controls.derived)
         return State(counter, counter, tuple(self.plan.state_shapes.values()), (), derived)
 
-    def shared_constants(self, originals: Sequence[Any]) -> list[Any]:
+    def shared_constants(self, originals: Sequence[Array]) -> list[Any]:
         return [jnp.asarray(x) for x in evaluate_constants(self.plan.controls.shared, originals)]
 
-    def default_derived(self, originals: Sequence[Any]) -> tuple[Any, ...]:
+    def default_derived(self, originals: Sequence[Array]) -> tuple[Any, ...]:
         if not self.plan.controls.derived:
             return ()
         return self.derive(self.shared_constants(originals), [originals[k] for k in self.signature.control_places])
@@ -179,7 +180,7 @@ class Planned:
         """Whether the model may be run on made-up input: a callback would see it, and a loop might never end on it."""
         return not self.calls_back and not any(eqn.name == "while" for eqn in self.graph.walk())
 
-    def suits(self, weights: Sequence[Any]) -> bool:
+    def suits(self, weights: Sequence[Array]) -> bool:
         """Whether the stored masks and indices that the plan was derived from are unchanged."""
         return all(same_array(array, weights[k]) for k, array in self.plan.pinned.items())
 
@@ -256,7 +257,7 @@ class Planned:
         sizes |= {n for eqn in self.graph.walk() for v in eqn.outputs for n in v.shape}
         return all(at_length(n, length) <= limits.MOST_LENGTH for n in sizes)
 
-    def offline(self, weights: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    def offline(self, weights: Sequence[Array], arrays: Sequence[Array]) -> list[Any]:
         """The function itself, for an input shorter than `min_length`. Events come as the arrays that hold them."""
         length = self.signature.length(arrays)
         try:
@@ -323,7 +324,7 @@ class Planned:
         return None if self.plan.longest == INF else self.signature.frames(int(self.plan.longest))
 
 
-def _derive(controls: Controls, shared: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
+def _derive(controls: Controls, shared: Sequence[Array], given: Sequence[Array]) -> tuple[Any, ...]:
     known = dict(zip([*controls.shared, *controls.given], [*shared, *given], strict=True))
     pairs = zip(controls.derived, evaluate_constants(controls.derived, (), known), strict=True)
     return tuple(jnp.asarray(array, x.dtype) for x, array in pairs)

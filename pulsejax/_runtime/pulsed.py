@@ -8,6 +8,7 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 
+from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._runtime import limits
 from pulsejax._runtime.controls import as_arrays, names_of, with_defaults
@@ -76,7 +77,7 @@ class Pulsed:
                 del self._plans[next(iter(self._plans))]
         return planned, weights, streamed
 
-    def _plan(self, signature: Signature, settings: Settings, weights: list[Any], example: int) -> Planned:
+    def _plan(self, signature: Signature, settings: Settings, weights: list[Array], example: int) -> Planned:
         try:
             with stage("tracing the function at many lengths"):
                 return Planned(signature, settings, weights, example, *self._limits)
@@ -119,7 +120,7 @@ class Pulsed:
         return run_whole(*self._planned(args, kwargs))
 
 
-def _still_holds(planned: Planned, before: Surroundings, weights: list[Any]) -> bool:
+def _still_holds(planned: Planned, before: Surroundings, weights: list[Array]) -> bool:
     """Whether a plan may be used again. The function is traced only if something that it can read has changed."""
     now = Surroundings(planned.signature.statics)
     if now.was_overwritten(before) or not planned.suits(weights):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError
 from pulsejax._runtime.controls import Controls
 from pulsejax._runtime.limits import MOST_PULSE, brief, integer, positive
@@ -171,7 +172,7 @@ class Signature:
         args, kwargs, fn = self.arguments(*weights, *streamed)
         return fn(*args, **kwargs)
 
-    def after_blank(self, arrays: Sequence[Any]) -> list[Any]:
+    def after_blank(self, arrays: Sequence[Array]) -> list[Any]:
         """A stream's first frames, as a plan's inputs."""
         if not self.blank:
             return list(arrays)
@@ -185,7 +186,7 @@ class Signature:
     def types(self, length: int) -> list[jax.ShapeDtypeStruct]:
         return self.weight_types + [jax.ShapeDtypeStruct(port.sized(length), port.dtype) for port in self.ports]
 
-    def length(self, arrays: Sequence[Any]) -> int:
+    def length(self, arrays: Sequence[Array]) -> int:
         """The length, in units, on which the streamed arrays agree."""
         counts = [x.shape[port.axis] for port, x in zip(self.ports, arrays, strict=True)]
         length = counts[0] // self.ports[0].unit

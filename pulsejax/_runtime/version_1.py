@@ -118,7 +118,7 @@ def _frames(plan: Plan, kept: Kept, old: Mapping[Kept, list[np.ndarray]]) -> np.
 
 def read_buffers(
     planned: Planned,
-    weights: Sequence[jax.Array],
+    weights: Sequence[Any],
     digests: Mapping[str, str],
     read: Callable[[int, tuple[int, ...], np.dtype], np.ndarray],
 ) -> tuple[Any, ...]:
@@ -141,7 +141,7 @@ def read_buffers(
     return migrated(plan, [read(k, x.shape, x.dtype) for k, x in enumerate(buffers)])
 
 
-def _weight_digests(planned: Planned, weights: Sequence[jax.Array]) -> Iterator[str]:
+def _weight_digests(planned: Planned, weights: Sequence[Any]) -> Iterator[str]:
     """What version 1 may have recorded: a digest of the weights that its plan used, in order.
 
     It folded some arithmetic on positions into formulas, and then used none of the constants in it. So each choice

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError
 from pulsejax._events import listed
 from pulsejax._lower.program import Program
@@ -16,7 +17,7 @@ from pulsejax._lower.width import widest
 from pulsejax._runtime.planned import Planned
 
 
-def run_whole(planned: Planned, weights: Sequence[Any], streamed: Sequence[Any]) -> Any:
+def run_whole(planned: Planned, weights: Sequence[Array], streamed: Sequence[Array]) -> Any:
     arrays = [port.accept(x, on_host=False) for port, x in zip(planned.signature.ports, streamed, strict=True)]
     arrays = planned.signature.after_blank(arrays)
     length = planned.signature.length(arrays)
@@ -46,9 +47,9 @@ def _scan(
     planned: Planned,
     program: Program,
     length: int,
-    weights: Sequence[Any],
-    derived: Sequence[Any],
-    arrays: Sequence[Any],
+    weights: Sequence[Array],
+    derived: Sequence[Array],
+    arrays: Sequence[Array],
 ) -> tuple[list[Any], Any]:
     ports, pulse = planned.signature.ports, planned.plan.pulse
     pulses = -(-length // pulse)
