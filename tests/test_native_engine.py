@@ -104,6 +104,11 @@ def test_auto_leaves_large_products_to_xla_where_it_has_cores():
     assert [engine.is_outpaced(streams, cores) for streams, cores in [(1, 8), (256, 1), (256, 8)]] == [0, 0, 1]
 
 
+def test_auto_leaves_hundreds_of_transforms_to_xla():
+    model = pulsify(lambda x: abs(jnp.fft.rfft(x)), 1).bind(np.ones((1, 512), "f"))
+    assert [model._engines.named("native").is_outpaced(streams, 1) for streams in (8, 256)] == [False, True]
+
+
 def test_without_llvmlite_streams_run_on_xla():
     script = """
 import sys; sys.modules["llvmlite"] = None

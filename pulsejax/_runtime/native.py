@@ -32,7 +32,8 @@ _RING_BYTES = 512
 _SHORT_VECTOR = 16
 # In the compiler's issue slots, of which a core has some 6,000 a microsecond.
 _CALL, _PER_WEIGHT_BYTE = 6_000, 0.25
-_XLA_CALL, _XLA_KERNEL, _XLA_SHARE, _XLA_SLOWDOWN = 50_000, 3_000, 400_000, 1.25
+_XLA_CALL, _XLA_KERNEL, _XLA_SHARE, _XLA_SLOWDOWN = 200_000, 3_000, 400_000, 1.25
+_XLA_TRANSFORM = 0.6  # its FFT's share of our time
 _LARGEST_BATCH = 256
 
 
@@ -213,13 +214,14 @@ class Native(Engine):
         return min(1 << math.ceil(20 * shared / max(own, 1) - 1).bit_length(), _LARGEST_BATCH)
 
     def is_outpaced(self, streams: int, cores: int) -> bool:
-        """Whether XLA should be faster. It is slower on one core, but spreads products of many rows over several."""
+        """Whether XLA should be faster. It has the better FFT, and spreads products of many rows over several cores."""
         ours, theirs = 0.0, float(_XLA_CALL)
         for part in self.step(1).code.parts:
             cost = part.cost * streams
             has_many_rows = part.is_reduction and cost > 2 * part.weight_bytes
             threads = min(cores, max(cost / _XLA_SHARE, 1)) if has_many_rows else 1
-            ours, theirs = ours + cost, theirs + _XLA_KERNEL + _XLA_SLOWDOWN * cost / threads
+            share = _XLA_TRANSFORM if part.is_transform else _XLA_SLOWDOWN / threads
+            ours, theirs = ours + cost, theirs + _XLA_KERNEL + share * cost
         return theirs < ours
 
 

@@ -33,6 +33,7 @@ class Part(NamedTuple):
     cost: float
     weight_bytes: int
     is_reduction: bool
+    is_transform: bool = False
 
 
 class Code(NamedTuple):
@@ -114,7 +115,7 @@ class _Generator:
         )
         weights = {view for view in step.views if view.buffer.values is not None}
         read = sum(min(view.footprint, view.buffer.size) * view.dtype.itemsize for view in weights)
-        return Part(description, plan.cost, read, bool(step.reductions))
+        return Part(description, plan.cost, read, bool(step.reductions), origin is not None and origin.name == "fft")
 
     def _pointer(self, buffer: Buffer, offset: int = 0) -> str:
         fn, start = self._fn, offset * buffer.dtype.itemsize
