@@ -21,7 +21,7 @@ def voice(w, x, speaker, start, gain=1.0):
     style = jnp.tanh(speaker @ w["style"] + 0.2)
     h = jnp.concatenate([style, style, x]) @ w["mix"] * w["scale"]
     h = gain * (h[1:] + h[:-1]) + jax.nn.softmax(h[1:] @ style.T) @ style
-    return lax.scan(lambda h, frame: (0.5 * h + frame,) * 2, start["h"], h)[1], jnp.tanh(h).mean(0)
+    return lax.scan(lambda h, frame: (0.5 * h + frame,) * 2, start["h"], h)[1], jnp.sin(h).mean(0)
 
 
 def weights(seed):
