@@ -43,5 +43,5 @@ def run_within_memory_bound(script, arguments, weights):
     assert done.returncode == 0, done.stderr
     peak, size = 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", done.stderr)[1]), sum(x.nbytes for x in weights.values())
     print(f"{script}.py: peak memory {peak / 1e6:.0f} MB, weights {size / 1e6:.0f} MB")
-    assert peak < 2.5 * size + 1e9
+    assert peak < 2.5 * size + 1e9, f"{peak / 1e6:.0f} MB"
     return done.stdout

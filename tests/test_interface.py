@@ -157,6 +157,16 @@ def test_a_stored_mask_that_changes_is_planned_again():
         np.testing.assert_allclose(pulsed(mask, X), pulsed.__wrapped__(mask, X), atol=1e-4)
 
 
+def test_large_weights_are_laid_out_for_xla_when_it_first_needs_them(monkeypatch):
+    monkeypatch.setattr("pulsejax._runtime.model._LARGE_BYTES", 1)
+    w, x = normal(8, 3), normal(4, 8)
+    model = pulsify(lambda w, x: x @ jnp.tanh(w), 4, in_axes=(None, 0)).bind(w, x)
+    found = [model.stream(engine="native").push(x)]
+    assert model._prepared.cache_info().currsize == 0
+    found += [jax.jit(lambda x: model.step(model.init(), x)[1])(x), model.stream(engine="xla").push(x)]
+    np.testing.assert_allclose(found, [x @ np.tanh(w)] * 3, atol=1e-5)
+
+
 def test_large_weights_stay_out_of_the_program():
     layer = eqx.nn.Linear(1600, 1600, key=jax.random.key(0))
     model = pulsify(jax.vmap(layer), 2).bind(normal(2, 1600))

@@ -1,6 +1,6 @@
 """One model's weights, as its live engines need them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ Arrays = tuple[np.ndarray, ...]
 
 
 class Binding:
-    """`weights` are the `originals` as `program` has prepared them, and `shared` is what controls are combined with."""
+    """`weights` gives the `originals` as `program` has prepared them. Controls are combined with `shared`."""
 
     def __init__(
         self,
         planned: Planned,
         program: Program,
-        weights: Sequence[Array],
+        weights: Callable[[], list[Array]],
         originals: Sequence[Array],
         shared: Sequence[Array],
     ) -> None:

@@ -74,7 +74,7 @@ class Compiled(Engine):
         planned, program = binding.planned, binding.program
         self.platform = program.platform
         self.packing = self.shared("packing", lambda: Packing(program, planned.state_types))
-        self.stepper = self.shared("stepper", lambda: Stepper(program, binding.weights, self.packing))
+        self.stepper = self.shared("stepper", lambda: Stepper(program, binding.weights(), self.packing))
         self.devices = [_compat.inline_cpu_device()] if program.platform == "cpu" else list(jnp.zeros(()).devices())
         self.sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
         self.passed = self.passed_to(self.stepper, self.sharding)
@@ -97,7 +97,7 @@ class Compiled(Engine):
 
     def _prepared(self, program: Program) -> Sequence[Any]:
         if program is self.binding.program:
-            return self.binding.weights
+            return self.binding.weights()
         return self.once(program, lambda: program.prepare(self.originals))
 
     def passed_to(self, stepper: Stepper, sharding: NamedSharding) -> list[Any]:

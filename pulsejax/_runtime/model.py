@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -25,6 +25,19 @@ from pulsejax._runtime.pool import Pool
 from pulsejax._runtime.progress import waiting
 from pulsejax._runtime.stream import Stream
 
+_LARGE_BYTES = 2**26  # such weights are laid out for XLA only when it needs them: the native engine has its own copy
+
+
+def _prepared(planned: Planned, program: Program, originals: Sequence[Array]) -> list[Array]:
+    """The caller may be under jit, but the result outlives that."""
+    with planned.compiling, jax.core.eval_context(), planned.settings.as_bound():
+        return program.prepare(originals)
+
+
+def _are_traced(weights: Sequence[Array]) -> bool:
+    placed = jax.device_put(np.zeros((), np.int32))  # under jit even this is traced, whatever the weights are
+    return any(isinstance(x, jax.core.Tracer) for x in (placed, *weights))
+
 
 @jax.tree_util.register_pytree_node_class
 class Model:
@@ -37,25 +50,34 @@ class Model:
         self,
         planned: Planned,
         program: Program,
-        weights: Sequence[Array],
+        weights: Callable[[], list[Array]],
         originals: Sequence[Array],
         shared: Sequence[Array],
     ) -> None:
         self._planned, self._program = planned, program
-        self._weights, self._originals, self._shared = list(weights), list(originals), list(shared)
+        self._prepared, self._originals, self._shared = weights, list(originals), list(shared)
         self._live: Engines | None = None
 
     @classmethod
     def _of(cls, planned: Planned, originals: Sequence[Array]) -> Model:
         program = planned.program(jax.default_backend())
-        return cls(planned, program, program.prepare(originals), originals, planned.shared_constants(originals))
+        weights: Callable[[], list[Array]] = functools.cache(functools.partial(_prepared, planned, program, originals))
+        is_large = limits.size_in_bytes(originals) >= _LARGE_BYTES
+        if not is_large or _are_traced(originals) or not planned.settings.mesh.empty:
+            weights = program.prepare(originals).copy
+        return cls(planned, program, weights, originals, planned.shared_constants(originals))
+
+    @property
+    def _weights(self) -> list[Array]:
+        return self._prepared()
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Planned, Program]]:
         return (self._weights, self._originals, self._shared), (self._planned, self._program)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Planned, Program], leaves: Sequence[Any]) -> Model:
-        return cls(*static, *leaves)
+        weights, originals, shared = leaves
+        return cls(*static, weights.copy, originals, shared)
 
     def __repr__(self) -> str:
         return f"Model(pulse={self._planned.plan.pulse * self._planned.unit}, delay={self.delay})"
@@ -193,13 +215,8 @@ class Model:
         return report.explain(planned.plan, inputs, outputs, sample_rate, unsupported, planned.signature.blank)
 
     @property
-    def _is_traced(self) -> bool:
-        placed = jax.device_put(np.zeros((), np.int32))  # under jit even this is traced, whatever the weights are
-        return any(isinstance(x, jax.core.Tracer) for x in (placed, *self._weights, *self._originals))
-
-    @property
     def _engines(self) -> Engines:
-        if self._is_traced:
+        if _are_traced(self._originals):
             raise PulsifyError("a live stream cannot start under jit, grad or vmap. Use init, step and end there.")
         if self._planned.settings.mesh.explicit_axes:
             raise PulsifyError(
@@ -209,13 +226,13 @@ class Model:
         if self._live is None:
             with self._planned.compiling, self._planned.settings.live():
                 self._live = self._live or Engines(
-                    Binding(self._planned, self._program, self._weights, self._originals, self._shared)
+                    Binding(self._planned, self._program, self._prepared, self._originals, self._shared)
                 )
         return self._live
 
     def _get_ready(self) -> None:
         """If another model of the plan runs live, do now what a switch to this one would have to."""
-        if not self._planned.engines or self._is_traced:
+        if not self._planned.engines or _are_traced(self._originals):
             return
         with self._planned.compiling:
             for engine in list(self._planned.engines):

@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError, Reason
@@ -109,15 +110,24 @@ class Pulsed:
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in weights):
             raise PulsifyError("only streamed arguments may be ShapeDtypeStructs: bind needs the others' values.")
         with stage("preparing the weights"), planned.compiling, planned.settings.kept():
-            # The caller may overwrite or donate its arrays, and the model needs them for as long as it lives.
-            weights = [x if isinstance(x, jax.core.Tracer) else jnp.array(x) for x in weights]
-            model = Model._of(planned, weights)
+            model = Model._of(planned, list(map(_own, weights)))
         model._get_ready()
         return model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function's result on whole sequences, computed in pieces of bounded size."""
         return run_whole(*self._planned(args, kwargs))
+
+
+def _own(x: Any) -> Any:
+    """The caller may overwrite or donate its arrays, and the model needs them for as long as it lives."""
+    if isinstance(x, jax.core.Tracer):
+        return x
+    is_plain = isinstance(x, jax.Array) and x.ndim > 1 and x.dtype == np.float32 and not x.weak_type
+    if is_plain and len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu":
+        with jax.core.eval_context():  # XLA writes into no memory that NumPy has a view of, so this needs no copy
+            return jax.device_put(np.asarray(x), x.sharding if x.committed else None)
+    return jnp.array(x)
 
 
 def _still_holds(planned: Planned, before: Surroundings, weights: list[Array]) -> bool:

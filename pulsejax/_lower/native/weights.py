@@ -14,6 +14,7 @@ from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, Lookup, View, dense
 
 _NEXT_TILE_BYTES, _AHEAD_BYTES = 2**17, 2**12
+_LEFT_IN_PLACE = 2**18  # elements of a weight that is not held twice if it lies in order already
 
 
 class Weights:
@@ -72,6 +73,9 @@ class Weights:
         if split is not None:
             shape = [*shape[:split], -(-shape[split] // panel), *shape[split + 1 :], panel]
         values = view.buffer.values
+        is_dense = split is None and source.strides == dense(view.buffer, shape).strides
+        if is_dense and isinstance(values, Weight) and not values.narrower and source.size >= _LEFT_IN_PLACE:
+            return view
         start = (values, view.offset) if isinstance(values, Weight) else source.array().ctypes.data
         key = start, source.dtype, source.shape, source.strides, split, panel, tuple(narrower)
         if key not in self._packed:
