@@ -63,7 +63,7 @@ class Const(Expr):
 class Load(Expr):
     view: View
     panel: int = 0  # if set, the lanes lie in panels this wide, and their stride is a panel's depth
-    ahead: int = 0  # how many elements ahead to prefetch
+    is_far: bool = False  # whether it is too large to stay in the cache from step to step
 
 
 @dataclasses.dataclass(eq=False, slots=True)

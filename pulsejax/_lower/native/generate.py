@@ -11,7 +11,7 @@ import numpy as np
 from pulsejax._lower.native import scratch
 from pulsejax._lower.native.assembler import Function, Module, Value
 from pulsejax._lower.native.expressions import Apply, Const, Expr, Load, Reduce, nodes
-from pulsejax._lower.native.kernels import Kernel, Memory, Point
+from pulsejax._lower.native.kernels import ORIGIN, Kernel, Memory
 from pulsejax._lower.native.schedule import Schedule, schedule
 from pulsejax._lower.native.steps import Control, Nest, Repeat, Step, Switch, While
 from pulsejax._lower.native.stock import Weight
@@ -131,7 +131,7 @@ class _Generator:
     def _scalar(self, view: View) -> Value:
         with self._fn.scope():
             pointers = {part.buffer: (self._pointer(part.buffer), 0) for part in (view, *view.positions())}
-            return Memory(self._fn, pointers).read(view, Point((), (), 0, 1))
+            return Memory(self._fn, pointers).read(view, ORIGIN)
 
     def _timed(self, step: Step, ticks: Buffer, index: int) -> None:
         fn, clock = self._fn, self._fn.intrinsic("readcyclecounter", "i64")
@@ -216,7 +216,7 @@ def _signature(nest: Nest) -> tuple[Hashable, dict[Buffer, int]]:
             if isinstance(x, Apply):
                 return x.op, x.dtype, *(numbers[arg] for arg in x.args)
             if isinstance(x, Load):
-                return of_view(x.view), x.panel, x.ahead
+                return of_view(x.view), x.panel, x.is_far
             if isinstance(x, Reduce):
                 return x.op, x.shape, of_nodes([x.term])
             assert isinstance(x, Const)

@@ -12,11 +12,12 @@ import numpy as np
 
 from pulsejax._lower.native.assembler import Function, Operand, Value, type_of
 from pulsejax._lower.native.expressions import BOOL, Expr, Load, Reduce, apply, identity, loads
+from pulsejax._lower.native.prefetch import Lookahead, passes_to_aid
 from pulsejax._lower.native.schedule import NEAR, Schedule, Sweep, interleaved, loop_order
 from pulsejax._lower.native.steps import Nest
 from pulsejax._lower.native.views import Buffer, Shape, View
 
-_BYTE, _LINE_BYTES = np.dtype("uint8"), 64
+_BYTE = np.dtype("uint8")
 
 
 class Point(NamedTuple):
@@ -34,6 +35,9 @@ class Point(NamedTuple):
         axis, offsets = self.lane_axis, self.offsets
         places = [(*offsets[:axis], offsets[axis] + k, *offsets[axis + 1 :]) for k in range(self.width)]
         return [Point(self.counters, place, axis, 1) for place in places]
+
+
+ORIGIN = Point((), (), 0, 1)
 
 
 class Memory:
@@ -93,18 +97,10 @@ class Memory:
 
     def load(self, x: Load, point: Point) -> Value:
         if not x.panel:
-            result = self.read(x.view, point)
-        else:  # panels are padded
-            whole = 1 << (point.width - 1).bit_length()
-            result = self._contiguous(self.address(x.view, point, x.panel), x.dtype, whole)
-            result = result if whole == point.width else self.fn.shuffle(result, result, range(point.width))
-        if x.ahead and point.offsets[point.lane_axis] % min(x.panel, _LINE_BYTES // x.dtype.itemsize) == 0:
-            self._prefetch(self.address(x.view, point, x.panel, x.ahead))
-        return result
-
-    def _prefetch(self, pointer: str) -> None:
-        is_write, locality, is_data = ("i32", "0"), ("i32", "2"), ("i32", "1")
-        self.fn.once(self.fn.intrinsic("prefetch.p0", "void", [("ptr", pointer), is_write, locality, is_data]))
+            return self.read(x.view, point)
+        whole = 1 << (point.width - 1).bit_length()  # panels are padded
+        result = self._contiguous(self.address(x.view, point, x.panel), x.dtype, whole)
+        return result if whole == point.width else self.fn.shuffle(result, result, range(point.width))
 
     def write(self, view: View, point: Point, values: Sequence[Operand]) -> None:
         """Each of `values` goes one element after the one before."""
@@ -132,13 +128,19 @@ class Kernel:
         self._memory, self._fn, self._nest, self._plan = memory, memory.fn, nest, plan
         self._order, self._groups = loop_order(nest, plan), interleaved(nest)
         self._has_panels = any(x.panel for x in loads(r.term for r in nest.reductions))
+        self._lookaheads: dict[Load, Lookahead] = {}
 
     def emit(self) -> None:
-        rank = len(self._nest.shape)
+        nest, plan, rank = self._nest, self._plan, len(self._nest.shape)
         with self._fn.scope():
-            for view in self._nest.views:  # cursors are read once, ahead of the loops
-                self._memory.base(view, Point((), (), 0, 1))
-            self._loops(self._order, [None] * rank, [0] * rank, list(self._plan.tile))
+            for view in nest.views:  # cursors are read once, ahead of the loops
+                self._memory.base(view, ORIGIN)
+            for x in loads(r.term for r in nest.reductions):
+                if passes := passes_to_aid(x, nest.shape, plan):
+                    next_tile = max(plan.tile[plan.lane_axis], x.panel) * x.view.strides[plan.lane_axis]
+                    start = self._memory.address(x.view, ORIGIN, extra=next_tile)
+                    self._lookaheads[x] = Lookahead(self._fn, start, passes)
+            self._loops(self._order, [None] * rank, [0] * rank, list(plan.tile))
 
     def _loops(self, axes: Sequence[int], counters: list[str | None], starts: list[int], sizes: list[int]) -> None:
         if not axes:
@@ -223,6 +225,9 @@ class Kernel:
 
         def added(start: int, stop: int, counter: str | None, sums: list[Value]) -> list[Value]:
             sums = list(sums)
+            for weight in filter(self._lookaheads.__contains__, loads([x.term])):
+                lanes = max(self._plan.tile[self._plan.lane_axis], weight.panel)
+                self._lookaheads[weight].advance((stop - start) * lanes * weight.dtype.itemsize)
             for turn, offset in enumerate(range(start, stop, unit)):
                 for k, point in enumerate(points, turn % sweep.partials * len(points)):
                     width = min(unit, stop - offset) if sweep.is_across else point.width

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pulsejax._lower.native.expressions import Load, rewriter
-from pulsejax._lower.native.schedule import schedule
+from pulsejax._lower.native.schedule import is_long_chain, schedule
 from pulsejax._lower.native.steps import Control, Nest, Repeat, Step, Store, conflict, walk
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, View, inverse
@@ -136,6 +136,8 @@ class _Fuser:
         if not stores or (len(stores) > _MOST_STORES and first.size > 1):
             return None
         joined = Nest(stores, second.origin if second.reductions else first.origin)
+        if joined.reductions and is_long_chain(joined):
+            return None
         if first.reductions and second.reductions and self._cost(joined) > 1.1 * self._cost(first, second):
             return None
         self._readers.subtract([*first.reads, *second.reads])

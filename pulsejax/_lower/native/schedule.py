@@ -19,6 +19,8 @@ LARGE_BYTES = 2**16  # such weights are shared between programs, prefetched, and
 LARGE_PANEL = 2  # their panels are this many vectors wide whatever the tile, which is what lets programs share them
 _SCATTERED = NEAR + 1
 _LATENCY = 8  # independent sums that it takes to keep the multipliers busy
+_UNROLL = 4
+_LONG_CHAIN = 13  # slots of pointwise work, each of which waits for the one before
 _FIRST_CACHE_BYTES = 2**14
 
 
@@ -113,7 +115,22 @@ def schedule(nest: Nest, target: Target, lane_axis: int | None = None) -> Schedu
     if not free:
         return Schedule(nest.size * _per_vector(outside, 0, 1), lanes, 0, (1,) * len(nest.shape), ())
     choices = tuple(free) if lane_axis is None else (free[lane_axis],)
-    return _best(outside, tuple(map(_term, nest.reductions)), choices, lanes, target.registers)
+    plan = _best(outside, tuple(map(_term, nest.reductions)), choices, lanes, target.registers)
+    return _with_wider_vectors(plan, nest.shape) if is_long_chain(nest) and not nest.reductions else plan
+
+
+def is_long_chain(nest: Nest) -> bool:
+    """Whether it has a function such as tanh. That runs best by itself, with all the registers."""
+    return any(isinstance(x, Apply) and slots(x.op) >= _LONG_CHAIN for x in nest.nodes)
+
+
+def _with_wider_vectors(plan: Schedule, shape: Shape) -> Schedule:
+    """LLVM splits them into several chains, whose instructions alternate."""
+    n = shape[plan.lane_axis]
+    lanes = next((k * plan.lanes for k in (4, 2) if n % (k * plan.lanes) == 0 or n >= 8 * k * plan.lanes), None)
+    if lanes is None:
+        return plan
+    return plan._replace(lanes=lanes, tile=tuple(lanes if axis == plan.lane_axis else 1 for axis in range(len(shape))))
 
 
 def _per_vector(work: _Work, axis: int, width: int) -> float:
@@ -168,9 +185,9 @@ def _sweep(
     )
     from_afar = sum(vectors for access in term.accesses if access.is_large and access.steps[axis])
     step = max(points * term.arithmetic, reading, _LATENCY / partials) + 0.2 * reading + 0.5 * from_afar + 0.5
-    unroll = inner if inner * (points * term.arithmetic + reading) <= 64 else partials
+    unroll = inner if inner * (points * term.arithmetic + reading) <= 64 else partials if points == 1 else _UNROLL
     along = depth * step, Sweep(False, partials, unroll)
-    if points > 1:
+    if points > 1 or (from_afar and width == lanes):  # memory gives several panels much faster than several rows
         return along
     count = -(-inner // lanes)
     partials = max(1, min(_LATENCY // width, 4, count // 2))

@@ -13,7 +13,6 @@ from pulsejax._lower.native.stock import Stock, Weight
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, Lookup, View, dense
 
-_NEXT_TILE_BYTES, _AHEAD_BYTES = 2**17, 2**12
 _LEFT_IN_PLACE = 2**18  # elements of a weight that is not held twice if it lies in order already
 
 
@@ -43,11 +42,7 @@ class Weights:
             if is_large(view) and n > plan.lanes and (tile == n or tile % (LARGE_PANEL * plan.lanes) == 0):
                 panel = LARGE_PANEL * plan.lanes
             order = [*(a for a in range(rank) if a != lane_axis), lane_axis, *range(rank, len(view.shape))]
-            new = self._laid_out(view, order, lane_axis, panel, narrower)
-            # The next tile's panels, if the cache holds them. Otherwise just further down these.
-            following, size = max(tile, panel) * new.strides[lane_axis], new.dtype.itemsize
-            ahead = following if following * size <= _NEXT_TILE_BYTES else _AHEAD_BYTES // size
-            return _widened(new, x.dtype, panel, ahead if is_large(view) else 0)
+            return _widened(self._laid_out(view, order, lane_axis, panel, narrower), x.dtype, panel, is_large(view))
 
         def outside(x: Load | Reduce) -> Expr:
             if isinstance(x, Reduce):
@@ -112,8 +107,8 @@ def arguments(arrays: Sequence[Any]) -> list[Weight]:
     return [stand_in(k, x) for k, x in enumerate(arrays)]
 
 
-def _widened(view: View, dtype: np.dtype, panel: int = 0, ahead: int = 0) -> Expr:
-    return Load(view.dtype, view, panel, ahead).to(dtype)
+def _widened(view: View, dtype: np.dtype, panel: int = 0, is_far: bool = False) -> Expr:
+    return Load(view.dtype, view, panel, is_far).to(dtype)
 
 
 def _exact_types(x: np.ndarray, narrower: Sequence[np.dtype]) -> tuple[np.dtype, ...]:
