@@ -27,7 +27,7 @@ def measure(name: str, engine: str, quick: bool) -> dict[str, str]:
     weights, speaker = {"model": w.weights, "style": noise(SPEAKER, piece.shape[-1])}, noise(SPEAKER)
     first = pulsed.bind(weights, piece, speaker=speaker)
     stream, pool = first.stream(engine=engine), first.pool(POOL, engine=engine)
-    key, *_ = (pool.open() for _ in range(POOL))
+    key, *_ = (pool.open(controls={"speaker": noise(SPEAKER, seed=k)}) for k in range(POOL))
     second, binding = timing.timed(
         lambda: pulsed.bind(jax.tree.map(lambda x: 0.9 * x, weights), piece, speaker=speaker)
     )

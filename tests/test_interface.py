@@ -157,8 +157,7 @@ def test_a_stored_mask_that_changes_is_planned_again():
         np.testing.assert_allclose(pulsed(mask, X), pulsed.__wrapped__(mask, X), atol=1e-4)
 
 
-def test_large_weights_are_laid_out_for_xla_when_it_first_needs_them(monkeypatch):
-    monkeypatch.setattr("pulsejax._runtime.model._LARGE_BYTES", 1)
+def test_weights_are_laid_out_for_xla_when_it_first_needs_them(monkeypatch):
     w, x = normal(8, 3), normal(4, 8)
     model = pulsify(lambda w, x: x @ jnp.tanh(w), 4, in_axes=(None, 0)).bind(w, x)
     found = [model.stream(engine="native").push(x)]

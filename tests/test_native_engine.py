@@ -82,13 +82,20 @@ def test_what_keeps_a_model_off_the_engine_is_named_with_its_line(model):
     assert pulsify(lambda x: x * lax.digamma(KERNEL[0, :, 0]), 2).bind(X).stream().engine == "native"
 
 
+def test_xla_takes_over_an_end_or_controls_that_cannot_run_natively():
+    fn = lambda x, gain=2.0: (x * lax.digamma(gain), lax.digamma(abs(x).sum(0)))
+    stream = pulsify(fn, 2, controls="gain").bind(X).stream(engine="native", controls={"gain": 3.0})
+    np.testing.assert_allclose(stream.push(X[:31])[0], fn(X[:30], 3.0)[0], rtol=1e-6)
+    np.testing.assert_allclose(stream.close()[1], fn(X[:31])[1], rtol=1e-5)
+
+
 def test_a_stream_keeps_the_closed_over_arrays_of_bind():
     table, w = np.ones((50, 9), np.float32), np.ones((9, 9), np.float32)
     model = pulsify(lambda i: jnp.asarray(table)[i] @ w, 2).bind(np.ones(2, np.int32))
     w *= 2
     stream = model.stream(engine="native")
     table *= 3
-    assert (stream.push([1, 7]) == 9).all()
+    assert (stream.push([1, 7]) == 9).all() and (model.stream(engine="xla").push([1, 7]) == 9).all()
 
 
 def test_bad_choices(model):

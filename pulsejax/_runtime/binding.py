@@ -24,21 +24,11 @@ class Binding:
         shared: Sequence[Array],
     ) -> None:
         self.planned, self.program, self.weights, self.originals = planned, program, weights, originals
-        self._shared = shared
+        self.shared = shared
         self.defaults: Arrays = tuple(np.asarray(originals[k]) for k in planned.signature.control_places)
-        self.derived = self.derive(self.defaults)
 
     def changed(self, controls: Arrays, changes: Mapping[str, Any] | None) -> Arrays:
         return self.planned.signature.controls.changed(controls, changes, on_host=True)
-
-    def derive(self, controls: Arrays) -> Arrays:
-        """Do the work that depends on controls and weights alone."""
-        if not self.planned.plan.controls.derived:
-            return ()
-        planned = self.planned
-        compiled = planned.shared.once("derive", lambda: planned.derive.lower(self._shared, controls).compile())
-        with planned.settings.for_a_step():
-            return tuple(map(np.asarray, compiled(self._shared, controls)))
 
     def arguments(self, controls: Arrays) -> list[Any]:
         """What the function itself takes for a stream with these controls, weakly typed where the defaults were."""

@@ -78,7 +78,7 @@ class Compiled(Engine):
         self.devices = [_compat.inline_cpu_device()] if program.platform == "cpu" else list(jnp.zeros(()).devices())
         self.sharding = NamedSharding(Mesh(np.array(self.devices), ("shard",)), PartitionSpec())
         self.passed = self.passed_to(self.stepper, self.sharding)
-        self.first = self.start(binding.derived)
+        self.first = self.start(self.derive(binding.defaults))
         self.initial: list[np.ndarray] = self.packing.pack(self.first)
         self.backlog_width = min(widest(planned.plan), MOST_PULSES)
         self.state_bytes = size_in_bytes(self.initial)
@@ -134,6 +134,10 @@ class Compiled(Engine):
     def end(self) -> Callable[..., Any]:
         chunks = functools.partial(chunk_examples, self.planned, 1)
         return self.shared("end", lambda: self._compile(self.stepper.end, 1, self.initial, np.int32(0), *chunks()))
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.end()
 
     def solo(self, state: State) -> "CompiledSolo":
         return CompiledSolo(self, state)

@@ -104,8 +104,17 @@ class Engine(abc.ABC):
         return list(self._own.made)
 
     def prepare(self) -> None:
-        """Compile now, so that no push waits, and no close."""
-        self.step(1), self.step(self.backlog_width), self.end()
+        """Compile now, so that no push waits."""
+        self.step(1), self.step(self.backlog_width)
+
+    def derive(self, controls: Arrays) -> Arrays:
+        """Do the work that depends on controls and weights alone."""
+        planned, shared = self.planned, self.binding.shared
+        if not planned.plan.controls.derived:
+            return ()
+        compiled = planned.shared.once("derive", lambda: planned.derive.lower(shared, controls).compile())
+        with planned.settings.for_a_step():
+            return tuple(map(np.asarray, compiled(shared, controls)))
 
     def start(self, derived: Arrays) -> State:
         if self.planned.plan.lead_in:
@@ -114,7 +123,7 @@ class Engine(abc.ABC):
 
     def steer(self, ledger: Ledger, held: Held, controls: Arrays) -> None:
         """Give a stream these controls, and this engine's weights in all that is derived from them."""
-        derived, was_broken = self.binding.derive(controls), ledger.broken
+        derived, was_broken = self.derive(controls), ledger.broken
         ledger.broken = True  # until the two agree again
         if self.planned.plan.lead_in and not ledger.stepped:
             held.write(self.start(derived))

@@ -81,8 +81,8 @@ def obstacle(planned: Planned) -> Unsupported | None:
 
 
 def _is_installed() -> bool:
-    return all(map(importlib.util.find_spec, ("llvmlite", "platformdirs")))
+    return importlib.util.find_spec("llvmlite") is not None
 
 
 def _missing() -> Unsupported:
-    return Unsupported("without llvmlite and platformdirs, which the `native` extra installs")
+    return Unsupported("without llvmlite, which the `native` extra installs")

@@ -25,8 +25,6 @@ from pulsejax._runtime.pool import Pool
 from pulsejax._runtime.progress import waiting
 from pulsejax._runtime.stream import Stream
 
-_LARGE_BYTES = 2**26  # such weights are laid out for XLA only when it needs them: the native engine has its own copy
-
 
 def _prepared(planned: Planned, program: Program, originals: Sequence[Array]) -> list[Array]:
     """The caller may be under jit, but the result outlives that."""
@@ -60,10 +58,10 @@ class Model:
 
     @classmethod
     def _of(cls, planned: Planned, originals: Sequence[Array]) -> Model:
+        """The weights are laid out for XLA only when it needs them: the native engine has its own copy."""
         program = planned.program(jax.default_backend())
         weights: Callable[[], list[Array]] = functools.cache(functools.partial(_prepared, planned, program, originals))
-        is_large = limits.size_in_bytes(originals) >= _LARGE_BYTES
-        if not is_large or _are_traced(originals) or not planned.settings.mesh.empty:
+        if _are_traced(originals) or not planned.settings.mesh.empty:
             weights = program.prepare(originals).copy
         return cls(planned, program, weights, originals, planned.shared_constants(originals))
 
@@ -254,6 +252,7 @@ class Model:
 
     def _as_bound(self) -> contextlib.AbstractContextManager[None]:
         self._planned.settings.check_x64()
+        self._planned.check_recalled()
         return self._planned.settings.numerics()
 
     def _accept(self, chunks: tuple[Any, ...]) -> tuple[list[Any], int]:

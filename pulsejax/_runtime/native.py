@@ -53,6 +53,7 @@ class Functions:
         long_history = _RING_BYTES, max(self.backlog_width, 2)
         self.program: Program = planned.program("native", False, long_history, self.backlog_width)
         self.logical = planned.state_types
+        self.control_types = [ArrayType(x.shape, x.dtype) for x in planned.signature.controls.leaves]
         physical = jax.eval_shape(self.program.physical, self.logical)
         self.tree: Any = jax.tree.structure(physical)
         self.state = _types(physical)
@@ -85,17 +86,18 @@ class Functions:
     def end_types(self) -> list[ArrayType]:
         return [*self.step_types(1), ArrayType((), np.dtype(np.int32))]
 
+    def derive(self, *arrays: Any) -> Sequence[Any]:
+        """Of the model's own arguments, and then the controls."""
+        planned, count = self._planned, len(self._planned.signature.weight_types)
+        return planned.derive(planned.shared_constants(arrays[:count]), arrays[count:])
+
     def obstacle(self) -> Unsupported | None:
         weights = _types(jax.eval_shape(self.program.prepare, self._planned.signature.weight_types))
 
-        def check(fn: Callable[..., list[Any]], types: list[ArrayType]) -> None:
-            flat = lambda *arrays: fn(arrays[: len(weights)], *arrays[len(weights) :])
-            executable.check(executable.trace(flat, [], weights + types))
-
+        step = lambda *arrays: self.step(1, arrays[: len(weights)], *arrays[len(weights) :])
         try:
             with self.blaming():
-                check(functools.partial(self.step, 1), self.step_types(1))
-                check(self.end, self.end_types())
+                executable.check(executable.trace(step, [], weights + self.step_types(1)))
         except Unsupported as error:
             return error
         return None
@@ -119,7 +121,7 @@ class Builds:
     """A plan's programs, for all models whose weights fit the same 16-bit types."""
 
     def __init__(self, functions: Functions, given: Sequence[Weight]) -> None:
-        self._functions, self._packed, prepare = functions, Weights(), functions.program.prepare
+        self._functions, self._given, self._packed, prepare = functions, given, Weights(), functions.program.prepare
         try:
             self._prepared = executable.precomputed(lambda *arrays: prepare(arrays), given)
         except Unsupported:  # such as a matrix inverse, or random weights: they are made once, so XLA will do
@@ -151,9 +153,13 @@ class Builds:
         init = lambda weights, *derived: jax.tree.leaves(self._functions.program.init(weights, derived))
         return executable.build(self._graph(init, _types(self._functions.logical.derived)), self._packed)
 
+    def derive(self) -> Executable:
+        functions = self._functions
+        return executable.build(executable.trace(functions.derive, self._given, functions.control_types), self._packed)
+
 
 class Native(Engine):
-    """Raises `Unsupported` for a model that it cannot run to the end."""
+    """Raises `Unsupported` for a model whose step it cannot run. XLA helps out with an end, or with controls."""
 
     name = platform = "native"
 
@@ -168,8 +174,7 @@ class Native(Engine):
         self.has_result = [out.axis is not None for out in planned.outputs]
         with functions.blaming():
             self.weight_bytes = sum(part.weight_bytes for part in self.step(1).code.parts)
-            self.end()
-            self.first = self.start(binding.derived)
+            self.first = self.start(self.derive(binding.defaults))
 
     def program(self, build: Callable[..., Executable], *options: Any) -> Executable:
         """What a method of `Builds` makes, with this model's weights."""
@@ -181,6 +186,21 @@ class Native(Engine):
             )
 
         return self.once((build, *options), make)
+
+    def _if_supported(self, build: Callable[..., Executable]) -> Executable | None:
+        def is_supported() -> bool:
+            try:
+                self.program(build)
+            except Unsupported:
+                return False
+            return True
+
+        return self.program(build) if self.planned.shared.once(build, is_supported) else None
+
+    def derive(self, controls: Arrays) -> Arrays:
+        if self.planned.plan.controls.derived and (program := self._if_supported(Builds.derive)):
+            return tuple(program(*(np.array(x, order="C") for x in controls)))
+        return super().derive(controls)
 
     def follow(self, other: Engine) -> None:
         for key in other.made():
@@ -194,8 +214,11 @@ class Native(Engine):
     def step(self, width: int, streams: int = 1) -> Executable:
         return self.program(Builds.step, width, streams)
 
-    def end(self) -> Executable:
-        return self.program(Builds.end)
+    def end(self) -> Executable | None:
+        """None if it is left to XLA."""
+        if (program := self._if_supported(Builds.end)) is None:
+            self.siblings("xla").end()
+        return program
 
     def solo(self, state: State) -> "NativeSolo":
         solo = NativeSolo(self, allocate(self.step(1).types[: len(self.functions.state)]))
@@ -272,7 +295,9 @@ class NativeSolo(NativeHeld):
         return [y if y is None else y.copy() for y in outputs], 0 if self._flags is None else self._flags.item()
 
     def end(self, rest: int, chunks: Sequence[np.ndarray]) -> tuple[Results, int]:
-        *results, flags = self._engine.end()(*self._state, *chunks, np.array(rest, np.int32))
+        if (program := self._engine.end()) is None:
+            return self._engine.siblings("xla").solo(self.read()).end(rest, chunks)
+        *results, flags = program(*self._state, *chunks, np.array(rest, np.int32))
         return results, flags.item()
 
 

@@ -1,6 +1,7 @@
 """A function planned for one signature: everything that models with other weights can share."""
 
 import functools
+import itertools
 import math
 import threading
 import weakref
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax import _compat
+from pulsejax import _cache, _compat
 from pulsejax._compile import make_plan
 from pulsejax._define.arrays import Array
 from pulsejax._define.constants import evaluate_constants
@@ -27,6 +28,8 @@ from pulsejax._runtime.once import Once
 from pulsejax._runtime.progress import stage
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
+from pulsejax._runtime.surroundings import Surroundings
+from pulsejax._trace import recipes
 from pulsejax._trace.graph import Graph
 from pulsejax._trace.match import matches, same_array
 from pulsejax._trace.sample import Sampler, Tracer
@@ -94,9 +97,13 @@ class Planned:
         self._trace = Tracer(signature.call, signature.types)
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
-        refusals, visible = [], [None if k in signature.control_places else x for k, x in enumerate(weights)]
-        sampler = Sampler(self._trace, signature.pulse, multiple, longest, example, self.unit)
-        for self.graph, domain in sampler.regimes():
+        self._sampler = functools.partial(Sampler, self._trace, signature.pulse, multiple, longest, example, self.unit)
+        visible = [None if k in signature.control_places else x for k, x in enumerate(weights)]
+        self._key = self._cache_key(multiple, longest, example)
+        recipe, sampler, refusals = recipes.recall(self._key) if self._key else None, self._sampler(), []
+        recalled = recipe and sampler.following(recipe)
+        for regime in itertools.chain([recalled] if recalled else [], sampler.regimes()):
+            self.graph, domain, _ = regime
             try:
                 with stage("planning"):
                     self.plan = make_plan(self.graph, domain, visible, signature.pulse, self.unit, longest is not None)
@@ -105,6 +112,9 @@ class Planned:
                 refusals.append(refusal)
         else:
             raise refusals[0]
+        self._unchecked = recipe if regime is recalled else None
+        if self._key and regime is not recalled:
+            recipes.remember(self._key, regime.recipe)
         state = limits.size_in_bytes(jax.tree.leaves(list(self.plan.state_shapes.values())))
         advice = "Lower max_length, or let the function look less far back."
         limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
@@ -115,7 +125,39 @@ class Planned:
         self.derive = jax.jit(functools.partial(_derive, self.plan.controls))
         self.scans: dict[Program, Callable[..., Any]] = {}  # jitted, behind pulsed(x)
 
+    def _cache_key(self, *options: int | None) -> str | None:
+        signature = self.signature
+        if not _cache.is_on() or (digest := Surroundings(signature.statics).digest()) is None:
+            return None
+        types = signature.types(1), signature.pulse, signature.blank
+        return repr((jax.__version__, digest, types, self.settings, options))
+
+    def check_recalled(self) -> None:
+        """Make the checks that a recipe from the cache let `bind` skip. Only a stream that is closed needs none."""
+        if self._unchecked is None:
+            return
+        with self.compiling, self.settings.as_bound():
+            if self._unchecked is None:
+                return
+            sampler = self._sampler()
+            for regime in sampler.regimes():
+                if regime.recipe == self._unchecked:
+                    sampler.record_ends(regime._replace(graph=self.graph))
+                    self._unchecked = None
+                    return
+        self._forget()
+        raise PulsifyError(
+            "the function has changed, at some lengths, since its plan was made or cached.",
+            Reason.TRACE,
+            advice="The cached plan is gone now. Call pulsify and bind again.",
+        )
+
+    def _forget(self) -> None:
+        if self._key and self._unchecked:
+            _cache.remove(self._key)
+
     def check_exportable(self) -> None:
+        self.check_recalled()
         if self.signature.blank:
             raise PulsifyError(
                 "pulsejax cannot yet export a model whose first step has a size of its own.",
@@ -193,8 +235,10 @@ class Planned:
         """Check that the function, at this very length, is the one that was planned."""
         traced = self._trace(length)
         if isinstance(traced, PulsifyError):
+            self._forget()
             raise traced
         if not (match := matches(self.graph, traced, length)):
+            self._forget()
             raise PulsifyError(
                 f"at length {self.signature.frames(length)} the function runs another program than at other lengths.",
                 Reason.TRACE,

@@ -44,6 +44,7 @@ class Pool:
         with engine.planned.compiling, self._settings.live():
             self._batched = engine.batch(size, devices)
         engine.prepare()
+        engine.end()  # a close holds up the other streams
         self._open: dict[int, Tenant] = {}
         self._free: list[int] = []
         self._keys = itertools.count()

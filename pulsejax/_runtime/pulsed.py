@@ -116,7 +116,9 @@ class Pulsed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function's result on whole sequences, computed in pieces of bounded size."""
-        return run_whole(*self._planned(args, kwargs))
+        planned, weights, streamed = self._planned(args, kwargs)
+        planned.check_recalled()
+        return run_whole(planned, weights, streamed)
 
 
 def _own(x: Any) -> Any:

@@ -46,7 +46,7 @@ def steered(engine: Engine, snapshot: Snapshot, changes: Mapping[str, Any] | Non
         return snapshot
     ledger, state = snapshot
     ledger.controls = engine.binding.changed(ledger.controls, changes)
-    derived = engine.binding.derive(ledger.controls)
+    derived = engine.derive(ledger.controls)
     return Snapshot(ledger, state._replace(derived=derived) if ledger.stepped else engine.start(derived))
 
 
@@ -82,7 +82,7 @@ def moved(snapshot: Snapshot, origin: Engine, engine: Engine) -> Snapshot:
 def _snapshot(engine: Engine, ledger: Ledger, buffers: tuple[Any, ...]) -> Snapshot:
     engine.planned.check_length(ledger.stepped + ledger.waiting, ended=False)
     counters: list[Any] = [np.array(n, np.int32) for n in (_clock(engine.planned.plan, ledger), ledger.flags)]
-    return Snapshot(ledger, State(counters[0], counters[1], buffers, (), engine.binding.derive(ledger.controls)))
+    return Snapshot(ledger, State(counters[0], counters[1], buffers, (), engine.derive(ledger.controls)))
 
 
 def _clock(plan: Plan, ledger: Ledger) -> int:

@@ -1,6 +1,8 @@
 """What a function can read apart from its array arguments, so that a plan is not reused after that has changed."""
 
 import gc
+import hashlib
+import marshal
 import operator
 import sys
 import types
@@ -14,6 +16,8 @@ import numpy as np
 from pulsejax._trace.source import is_users
 
 _MOST_OBJECTS = 2**16
+_MOST_VALUES = 64
+_PRINTED = (int, float, complex, str, bytes, range, np.generic, np.dtype)
 _OPAQUE = (jax.Array, types.ModuleType, types.CodeType, types.FrameType, type(jax.tree_util.default_registry))
 
 
@@ -42,12 +46,33 @@ class Surroundings:
         """Whether a NumPy array changed in place. No trace can show that, since the plan holds the same array."""
         return any(self._checksums.get(key, checksum) != checksum for key, checksum in earlier._checksums.items())
 
+    def digest(self) -> str | None:
+        """The same in another process that runs the same code on the same values. None if some cannot be seen."""
+        if len(self._objects) > _MOST_OBJECTS or any(map(_is_ours, self._objects)):
+            return None
+        return hashlib.sha256(repr([self._content(x) for x in self._objects]).encode()).hexdigest()
+
+    def _content(self, x: Any) -> object:
+        if isinstance(x, types.FunctionType):
+            return marshal.dumps(x.__code__, 2)  # later formats depend on reference counts
+        if isinstance(x, (np.ndarray, jax.Array)):
+            is_plain = not isinstance(x, jax.core.Tracer) and isinstance(x.dtype, np.dtype) and not x.dtype.hasobject
+            values = np.asarray(x).tobytes() if is_plain and x.size <= _MOST_VALUES else self._checksums.get(id(x))
+            return x.shape, x.dtype, values
+        if isinstance(x, _PRINTED):
+            return x if type(x) is not int else hex(x)
+        return x.__qualname__ if isinstance(x, type) else type(x).__qualname__
+
+
+def _is_ours(x: Any) -> bool:
+    return type(x).__module__.startswith("pulsejax.")
+
 
 def _parts(x: Any) -> list[Any]:
     if isinstance(x, types.FunctionType):
         parts = [x.__closure__, x.__defaults__, x.__kwdefaults__, *vars(x).values()]
         return parts + _globals(x) if is_users(x.__code__.co_filename) else parts
-    if isinstance(x, _OPAQUE) or type(x).__module__.startswith(("pulsejax.", "logging")):
+    if isinstance(x, _OPAQUE) or _is_ours(x) or type(x).__module__.startswith("logging"):
         return []
     if isinstance(x, type):
         return [*vars(x).values(), *x.__bases__] if _is_users_class(x) else []

@@ -43,7 +43,7 @@ def run_trials(engine: Engine, length: int) -> list[Trial]:
         ports, leaves = enumerate(signature.ports), enumerate(signature.controls.leaves)
         arrays = [_made_up(f"input {k}", port.sized(length), port.dtype, is_wide) for k, port in ports]
         controls = tuple(_made_up(f"control {k}", x.shape, x.dtype, is_wide) for k, x in leaves)
-        first = engine.start(engine.binding.derive(controls)) if controls else engine.first
+        first = engine.start(engine.derive(controls)) if controls else engine.first
         trials.append(_run(engine, first, Piece(arrays, length)))
     return trials
 

@@ -17,6 +17,7 @@ from pulsejax._trace.domain import Domain
 from pulsejax._trace.graph import Graph, param_leaves
 from pulsejax._trace.match import first_difference, matches
 from pulsejax._trace.merge import merge
+from pulsejax._trace.recipes import Recipe, outline
 from pulsejax._trace.traces import ELEMENTS_TO_FIT, Tracer, Traces
 
 _FITTED = 6  # traces that are merged at first
@@ -29,6 +30,11 @@ class Regime(NamedTuple):
 
     graph: Graph
     domain: Domain
+    lengths: list[int]  # those that were merged
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.lengths, self.domain, outline(self.graph))
 
 
 class Sampler:
@@ -65,8 +71,20 @@ class Sampler:
             raise self._advised(next((error for error in errors if error.__cause__ is None), errors[0]), usual)
         for regime in regimes:
             self._check_example(regime)
-            self._record_ends(regime)
+            self.record_ends(regime)
             yield regime
+
+    def following(self, recipe: Recipe) -> Regime | None:
+        """The regime that an earlier search found, if the same traces still give it. No other length is checked."""
+        try:
+            graph, _ = self._merged(recipe.lengths)
+            if self._traces.drop_needless_stand_ins(graph):
+                graph, _ = self._merged(recipe.lengths)
+        except PulsifyError:
+            return None
+        if outline(graph) != recipe.outline:
+            return None
+        return Regime(graph, recipe.domain, recipe.lengths)
 
     def _advised(self, error: PulsifyError, top: int) -> PulsifyError:
         """The error, with the advice to promise a multiple if the function is one program at those lengths."""
@@ -111,7 +129,7 @@ class Sampler:
 
     def _may_go_on(self, short: Regime) -> bool:
         """Whether a regime past this one's end is worth looking for."""
-        graph, domain = short
+        graph, domain, _ = short
         if domain.longest >= (self._max_length or INF) or (domain.limit and domain.limit.is_costly):
             return False
         return domain.longest < ends.extent(graph).longest or self._example > domain.longest or not _streams(graph)
@@ -137,7 +155,7 @@ class Sampler:
         return [long, short] if self._example > short.domain.longest or pads_short_inputs else [short, long]
 
     def _check_example(self, regime: Regime) -> None:
-        graph, domain = regime
+        graph, domain, _ = regime
         length = self._example
         if domain.holds(length) and self._traces.runs(length) and not self._traces.agrees(graph, length):
             eqn = first_difference(graph, self._traces.graph(length), length)
@@ -148,9 +166,9 @@ class Sampler:
                 "Remove the Python branch on the length, and compute sizes with integers (//), which do not round.",
             )
 
-    def _record_ends(self, regime: Regime) -> None:
+    def record_ends(self, regime: Regime) -> None:
         """Keep the custom derivatives of the shortest and the longest trace that the graph stands for."""
-        graph, domain = regime
+        graph, domain, _ = regime
         lengths = [n for n in self._traces.lengths if domain.holds(n)]
         if any(eqn.has_custom_derivative for eqn in graph.walk()):
             for length in lengths[:1] + lengths[-1:]:
@@ -168,14 +186,14 @@ class Sampler:
             if failing is None:
                 break
             domain = self._remainders(top, failing, domain)
-        graph = self._refine(lengths[:_FITTED], lengths[_FITTED : _FITTED + 1], domain)
+        graph, merged = self._refine(lengths[:_FITTED], lengths[_FITTED : _FITTED + 1], domain)
         if self._traces.drop_needless_stand_ins(graph):
             return self._regime(scale)
         shortest = ends.shortest(self._traces, graph, domain, min(lengths[:_FITTED]), self._example)
         if shortest > (self._max_length or INF):
             raise PulsifyError(f"the function does not run at any length up to max_length={self._max_length}.")
         longest, limit = ends.longest(self._traces, graph, domain, top, self._max_length)
-        return Regime(graph, dataclasses.replace(domain, shortest=shortest, longest=longest, limit=limit))
+        return Regime(graph, dataclasses.replace(domain, shortest=shortest, longest=longest, limit=limit), merged)
 
     def _anchor(self, scale: int) -> int:
         """A length near `scale` at which the function runs."""
@@ -206,7 +224,12 @@ class Sampler:
         assert isinstance(error, PulsifyError)
         return error
 
-    def _refine(self, lengths: list[int], spare: list[int], domain: Domain) -> Graph:
+    def _merged(self, lengths: list[int]) -> tuple[Graph, Fitter]:
+        graphs = [self._traces.graph(n) for n in lengths]
+        fit = Fitter(lengths, self._pulse, _hints(graphs[0]))
+        return merge(graphs, fit, allow_tables=self._max_length is not None), fit
+
+    def _refine(self, lengths: list[int], spare: list[int], domain: Domain) -> tuple[Graph, list[int]]:
         """Fit, then test where the fit is least sure and where it has not looked, until nothing contradicts it."""
         traces, top = self._traces, lengths[0]
         round_number = top // 100 * 100  # a multiple of most sizes that people choose
@@ -214,8 +237,7 @@ class Sampler:
         if top // 2 < self._example < top:
             wishes.append(self._example)
         for _ in range(32):
-            fit = Fitter(lengths, self._pulse, _hints(traces.graph(top)))
-            graph = merge([traces.graph(n) for n in lengths], fit, allow_tables=self._max_length is not None)
+            graph, fit = self._merged(lengths)
             checks = [domain.nearest(n, -1) for n in wishes]
             # Two jumps of each floor, since round() goes up at every other tie.
             checks += [
@@ -229,7 +251,7 @@ class Sampler:
             tested = [n for n in dict.fromkeys(lengths + checks) if traces.runs(n)]
             failed = next((n for n in tested if not traces.agrees(graph, n)), None)
             if failed is None:
-                return graph
+                return graph, lengths
             if failed in lengths:
                 break
             lengths += [n for n in tested if n not in lengths]

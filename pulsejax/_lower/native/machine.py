@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
-from pulsejax._lower.native.cache import cached
+from pulsejax import _cache
 from pulsejax._lower.native.generate import ENTRY
 from pulsejax._lower.native.target import Target
-from pulsejax._version import __version__
 
 _numbers = itertools.count()
 
@@ -53,7 +52,9 @@ def _linker() -> llvm.LLJIT:
 @functools.lru_cache(maxsize=16)
 def load(text: str, target: Target) -> Loaded:
     """The text holds no weights but scalars, so a function that is planned again finds its code here."""
-    code = cached(f"{__version__} {llvm.llvm_version_info} {target}\n{text}", lambda: object_code(text, target))
+    source = f"{llvm.llvm_version_info} {target}\n{text}"
+    if (code := _cache.read(source)) is None:
+        _cache.write(source, code := object_code(text, target))
     library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
     owner = library.link(_linker(), f"pulsejax{next(_numbers)}")
     return Loaded(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(owner[ENTRY]), owner)
