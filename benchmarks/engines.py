@@ -15,7 +15,7 @@ from benchmarks.models.layers import noise
 from benchmarks.report import micros, progress, show
 from benchmarks.rows import ROWS
 from pulsejax._lower.native.executable import allocate
-from pulsejax._runtime.native import Builds
+from pulsejax._runtime.builds import Builds
 
 ENGINES, PULSES, MOST_KERNELS = ("native", "xla"), (1, 8, 256), 16
 

@@ -9,9 +9,10 @@ import pytest
 from jax import lax
 from native_graphs import TARGETS, assert_matches, check_random, native
 
-from pulsejax._lower.native import elementary, executable, machine
+from pulsejax._lower.flat import elementary
+from pulsejax._lower.flat.graphs import Unsupported
+from pulsejax._lower.native import executable, machine
 from pulsejax._lower.native.target import Target
-from pulsejax._lower.native.translate import Unsupported
 from pulsejax._lower.native.weights import Weights
 
 SPECIAL = np.array([0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-30, 88.5, -200, 3e9, -3e38, np.inf, -np.inf, np.nan], np.float32)
@@ -93,6 +94,12 @@ def test_every_16_bit_float_converts_exactly(dtype):
         np.testing.assert_array_equal(found[1].astype(np.float32), between.astype(dtype).astype(np.float32))
     w = noise(19, 7).astype(dtype)
     assert_matches(lambda x: jax.nn.softmax(jnp.tanh(x @ w) + 1).cumsum(0), noise(5, 19).astype(dtype), tolerance=2e-2)
+
+
+def test_a_product_adds_up_in_its_widest_float_whatever_its_result():
+    x, w = 30 * noise(5, 7), 3 * noise(7, 2)
+    kinds = [("float16", "int32"), ("float32", "int32"), ("float32", "int8"), ("int8", "float32"), ("int8", "int32")]
+    assert_matches(lambda x, w: [lax.dot(x.astype(a), w.astype(a), preferred_element_type=b) for a, b in kinds], x, w)
 
 
 def test_sorting_and_selection_break_ties_as_in_xla():

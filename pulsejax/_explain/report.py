@@ -22,7 +22,7 @@ from pulsejax._ir.listing import listing
 from pulsejax._ir.ops import is_skew
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._lower.attention import nest_attention
-from pulsejax._lower.native.translate import Unsupported
+from pulsejax._lower.flat.graphs import Unsupported
 from pulsejax._plan.plan import Plan
 
 if TYPE_CHECKING:

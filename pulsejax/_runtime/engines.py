@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from pulsejax._errors import PulsifyError
-from pulsejax._lower.native.translate import Unsupported
+from pulsejax._lower.flat.graphs import Unsupported
 from pulsejax._runtime import limits
 from pulsejax._runtime.batched import Xla
 from pulsejax._runtime.binding import Binding
@@ -74,7 +74,7 @@ def obstacle(planned: Planned) -> Unsupported | None:
     """What keeps a model off the native engine, found without compiling anything."""
     if not _is_installed():
         return _missing()
-    from pulsejax._runtime.native import Functions
+    from pulsejax._runtime.builds import Functions
 
     with planned.compiling, planned.settings.live():
         return Functions(planned).obstacle()

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax._lower.native.translate import Unsupported
+from pulsejax._lower.flat.graphs import Unsupported
 from pulsejax._runtime import trial
 from pulsejax._runtime.engine import Engine, environment
 from pulsejax._runtime.sketch import Sketch, as_bytes, distance, on_host, sketch

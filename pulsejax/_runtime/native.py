@@ -1,7 +1,6 @@
 """The native engine: a model's steps as machine code, on state in NumPy arrays."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,153 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsejax._define.arrays import Array
-from pulsejax._ir.steps import Kept, Store
-from pulsejax._lower.native import executable
-from pulsejax._lower.native.executable import ArrayType, Executable, Prepared, allocate
-from pulsejax._lower.native.stock import Stock, Weight, aligned_zeros, results_of
-from pulsejax._lower.native.translate import Unsupported
-from pulsejax._lower.native.weights import Weights, arguments
-from pulsejax._lower.program import Program, State
-from pulsejax._lower.rings import MOST_PULSES
-from pulsejax._lower.width import widest
+from pulsejax._lower.flat.graphs import ArrayType, Unsupported, blaming
+from pulsejax._lower.native.executable import Executable, allocate
+from pulsejax._lower.native.stock import Stock, aligned_zeros
+from pulsejax._lower.native.weights import arguments
+from pulsejax._lower.program import State
 from pulsejax._runtime import limits
 from pulsejax._runtime.binding import Arrays, Binding
-from pulsejax._runtime.engine import Engine, Results, chunk_examples
-from pulsejax._runtime.planned import Planned
-from pulsejax._trace.graph import Graph
+from pulsejax._runtime.builds import Builds, Functions
+from pulsejax._runtime.engine import Engine, Results
 
 _FLAGS = 1  # among the state's leaves
-_CACHED_BYTES = 2**20  # fewer weights than this stay in a core's cache from step to step
-_FEW_OPERATIONS = 100
-_RING_BYTES = 512
-_SHORT_VECTOR = 16
 # In the compiler's issue slots, of which a core has some 6,000 a microsecond.
 _CALL, _PER_WEIGHT_BYTE = 6_000, 0.25
 _XLA_CALL, _XLA_KERNEL, _XLA_SHARE, _XLA_SLOWDOWN = 200_000, 3_000, 400_000, 1.25
 _XLA_TRANSFORM = 0.6  # its FFT's share of our time
 _LARGEST_BATCH = 256
-
-
-def _types(tree: Any) -> list[ArrayType]:
-    return [ArrayType(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
-
-
-class Functions:
-    """The untuned program, as functions of the prepared weights and then of flat arrays, the state's first."""
-
-    def __init__(self, planned: Planned) -> None:
-        self._planned, plan, originals = planned, planned.plan, planned.signature.weight_types
-        # A wider step pays if it saves reading the weights again, or if it is quick to build and saves calls.
-        size = limits.size_in_bytes([*originals, *(v.constant for v in planned.graph.constants() if _is_array(v))])
-        pays = size >= _CACHED_BYTES or sum(1 for _ in planned.graph.walk()) <= _FEW_OPERATIONS
-        self.backlog_width = min(widest(plan), MOST_PULSES) if pays else 1
-        long_history = _RING_BYTES, max(self.backlog_width, 2)
-        self.program: Program = planned.program("native", False, long_history, self.backlog_width)
-        self.logical = planned.state_types
-        self.control_types = [ArrayType(x.shape, x.dtype) for x in planned.signature.controls.leaves]
-        physical = jax.eval_shape(self.program.physical, self.logical)
-        self.tree: Any = jax.tree.structure(physical)
-        self.state = _types(physical)
-        buffers = zip(self.program.held(on_rings=True), physical.buffers, strict=True)
-        orders = [self._order(kept, x) for kept, buffer in buffers for x in jax.tree.leaves(buffer)]
-        self.orders = [(), (), *orders, *(tuple(range(len(x.shape))) for x in physical.derived)]
-
-    def _order(self, kept: Kept, x: ArrayType) -> tuple[int, ...]:
-        """Time goes outermost where a step has too few frames to fill vectors along it."""
-        axes = range(len(x.shape))
-        if kept.kind is Store.CARRY or not axes:
-            return tuple(axes)
-        time, rate = kept.value.axes[0], self._planned.plan.delays.rate(kept.value)
-        is_last = math.prod(x.shape[time + 1 :]) == 1
-        is_short = rate < min(math.prod(x.shape[:time]), _SHORT_VECTOR)
-        return (time, *(axis for axis in axes if axis != time)) if is_last and is_short else tuple(axes)
-
-    def step(self, width: int, weights: Sequence[Array], *arrays: Any) -> list[Any]:
-        state, chunks = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
-        return jax.tree.leaves(self.program.step(weights, state, chunks, width, guarded=False, on_rings=True))
-
-    def step_types(self, width: int) -> list[ArrayType]:
-        return self.state + _types(chunk_examples(self._planned, width))
-
-    def end(self, weights: Sequence[Array], *arrays: Any) -> list[Any]:
-        state, (*chunks, rest) = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
-        state, results = self.program.end(weights, self.program.logical(state), chunks, rest, guarded=False)
-        return [*results, state.flags]
-
-    def end_types(self) -> list[ArrayType]:
-        return [*self.step_types(1), ArrayType((), np.dtype(np.int32))]
-
-    def derive(self, *arrays: Any) -> Sequence[Any]:
-        """Of the model's own arguments, and then the controls."""
-        planned, count = self._planned, len(self._planned.signature.weight_types)
-        return planned.derive(planned.shared_constants(arrays[:count]), arrays[count:])
-
-    def obstacle(self) -> Unsupported | None:
-        weights = _types(jax.eval_shape(self.program.prepare, self._planned.signature.weight_types))
-
-        step = lambda *arrays: self.step(1, arrays[: len(weights)], *arrays[len(weights) :])
-        try:
-            with self.blaming():
-                executable.check(executable.trace(step, [], weights + self.step_types(1)))
-        except Unsupported as error:
-            return error
-        return None
-
-    @contextlib.contextmanager
-    def blaming(self) -> Iterator[None]:
-        """A step's equations are made by pulsejax, so the line is that of the user's first one like it."""
-        try:
-            yield
-        except Unsupported as error:
-            kind = lambda eqn: (eqn.name, [v.dtype for v in eqn.outputs])
-            alike = [eqn for eqn in self._planned.graph.walk() if error.eqn and kind(eqn) == kind(error.eqn)]
-            raise Unsupported(error.what, alike[0] if alike else None) from None
-
-
-def _is_array(v: Any) -> bool:
-    return isinstance(v.constant, (np.ndarray, jax.Array))
-
-
-class Builds:
-    """A plan's programs, for all models whose weights fit the same 16-bit types."""
-
-    def __init__(self, functions: Functions, given: Sequence[Weight]) -> None:
-        self._functions, self._given, self._packed, prepare = functions, given, Weights(), functions.program.prepare
-        try:
-            self._prepared = executable.precomputed(lambda *arrays: prepare(arrays), given)
-        except Unsupported:  # such as a matrix inverse, or random weights: they are made once, so XLA will do
-            types = jax.eval_shape(prepare, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given])
-            self._prepared = Prepared(results_of(lambda stock: prepare(stock.arguments), types), list)
-
-    def _graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
-        weights, views = self._prepared
-        count = len(weights)
-        return executable.trace(lambda *arrays: fn(views(arrays[:count]), *arrays[count:]), weights, types)
-
-    def step(self, width: int, streams: int, is_timed: bool = False) -> Executable:
-        """For several streams, every array has a first axis more."""
-        functions = self._functions
-        step, types = functools.partial(functions.step, width), functions.step_types(width)
-        if streams == 1:
-            graph, orders = self._graph(step, types), functions.orders
-        else:
-            rows = [ArrayType((streams, *x.shape), x.dtype) for x in types]
-            graph = self._graph(lambda weights, *arrays: jax.vmap(functools.partial(step, weights))(*arrays), rows)
-            orders = [(0, *(axis + 1 for axis in order)) for order in functions.orders]
-        return executable.build(graph, self._packed, orders, len(orders), is_timed=is_timed)
-
-    def end(self) -> Executable:
-        functions = self._functions
-        return executable.build(self._graph(functions.end, functions.end_types()), self._packed, functions.orders)
-
-    def init(self) -> Executable:
-        init = lambda weights, *derived: jax.tree.leaves(self._functions.program.init(weights, derived))
-        return executable.build(self._graph(init, _types(self._functions.logical.derived)), self._packed)
-
-    def derive(self) -> Executable:
-        functions = self._functions
-        return executable.build(executable.trace(functions.derive, self._given, functions.control_types), self._packed)
 
 
 class Native(Engine):
@@ -172,7 +40,7 @@ class Native(Engine):
         self.backlog_width, self.devices = functions.backlog_width, jax.local_devices(backend="cpu")[:1]
         self.state_bytes = limits.size_in_bytes(functions.state)
         self.has_result = [out.axis is not None for out in planned.outputs]
-        with functions.blaming():
+        with blaming(planned.graph):
             self.weight_bytes = sum(part.weight_bytes for part in self.step(1).code.parts)
             self.first = self.start(self.derive(binding.defaults))
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pulsejax._lower.native import arithmetic
-from pulsejax._lower.native.expressions import BOOL, COMPARISONS, FLOAT16, FLOAT32, HALVES, Apply, Const, Expr
+from pulsejax._lower.flat import arithmetic
+from pulsejax._lower.flat.expressions import BOOL, COMPARISONS, FLOAT16, FLOAT32, HALVES, Apply, Const, Expr
 from pulsejax._lower.native.target import Target
 
 _FLOAT_OPS = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "quotient": "fdiv"}

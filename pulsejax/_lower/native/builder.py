@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pulsejax._lower.native.expressions import FLOAT32, HALVES, INT32, Expr, Reduce, apply, identity, load, with_views
+from pulsejax._lower.flat.expressions import FLOAT32, HALVES, INT32, Expr, apply, identity
+from pulsejax._lower.native.loads import Reduce, load, with_views
 from pulsejax._lower.native.schedule import NEAR, schedule
 from pulsejax._lower.native.steps import Nest, Repeat, Step, Store, merged_shape
 from pulsejax._lower.native.target import Target

@@ -5,15 +5,13 @@ import ctypes
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 import pulsejax._lower.native.rules  # noqa: F401
-from pulsejax import _compat
+from pulsejax._lower.flat.graphs import ArrayType, Unsupported, graph_of, is_supported, part_dtype, shape_of
 from pulsejax._lower.native import machine, passes
 from pulsejax._lower.native.builder import Builder
 from pulsejax._lower.native.generate import Code, generate
@@ -21,18 +19,9 @@ from pulsejax._lower.native.rules.control import flat
 from pulsejax._lower.native.steps import Step
 from pulsejax._lower.native.stock import Stock, Weight, aligned_zeros, padded, results_of
 from pulsejax._lower.native.target import Target
-from pulsejax._lower.native.translate import (
-    Parts,
-    Unsupported,
-    is_supported,
-    part_dtype,
-    parts_of,
-    shape_of,
-    translate,
-)
-from pulsejax._lower.native.views import Buffer, Shape
+from pulsejax._lower.native.translate import Parts, parts_of, translate
+from pulsejax._lower.native.views import Buffer
 from pulsejax._lower.native.weights import Weights
-from pulsejax._trace.flatten import flatten
 from pulsejax._trace.graph import Graph, Var, follows_from, live
 from pulsejax._trace.run import Runner
 
@@ -40,20 +29,9 @@ from pulsejax._trace.run import Runner
 _VIEWS = {"broadcast_in_dim", "iota", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
 
 
-class ArrayType(NamedTuple):
-    shape: Shape
-    dtype: np.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
 def trace(fn: Callable[..., Sequence[Any]], constants: Sequence[Weight], types: Sequence[ArrayType]) -> Graph:
     """The graph of `fn(*constants, *arrays)`, as a function of the arrays."""
-    given: list[Any] = [*constants, *types]
-    jaxpr, captured, _ = _compat.trace(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given])
-    graph = flatten(jaxpr, 0, captured)
+    graph = graph_of(fn, [*constants, *types])
     for x, weight in zip(graph.inputs, constants, strict=False):
         x.constant = weight
     return dataclasses.replace(graph, inputs=graph.inputs[len(constants) :])

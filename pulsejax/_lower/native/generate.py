@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pulsejax._lower.flat.expressions import Apply, Const, Expr, nodes
 from pulsejax._lower.native import scratch
 from pulsejax._lower.native.assembler import Function, Module, Value
-from pulsejax._lower.native.expressions import Apply, Const, Expr, Load, Reduce, nodes
 from pulsejax._lower.native.kernels import ORIGIN, Kernel, Memory
+from pulsejax._lower.native.loads import Load, Reduce
 from pulsejax._lower.native.schedule import Schedule, schedule
 from pulsejax._lower.native.steps import Control, Nest, Repeat, Step, Switch, While
 from pulsejax._lower.native.stock import Weight

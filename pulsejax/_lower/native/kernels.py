@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pulsejax._lower.flat.expressions import BOOL, Expr, apply, identity
 from pulsejax._lower.native.assembler import Function, Operand, Value, type_of
-from pulsejax._lower.native.expressions import BOOL, Expr, Load, Reduce, apply, identity, loads
+from pulsejax._lower.native.loads import Load, Reduce, loads
 from pulsejax._lower.native.prefetch import Lookahead, passes_to_aid
 from pulsejax._lower.native.schedule import NEAR, Schedule, Sweep, interleaved, loop_order
 from pulsejax._lower.native.steps import Nest

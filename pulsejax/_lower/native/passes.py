@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 
-from pulsejax._lower.native.expressions import Load, rewriter
+from pulsejax._lower.native.loads import Load, rewriter
 from pulsejax._lower.native.schedule import is_long_chain, schedule
 from pulsejax._lower.native.steps import Control, Nest, Repeat, Step, Store, conflict, walk
 from pulsejax._lower.native.target import Target

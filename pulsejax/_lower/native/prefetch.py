@@ -3,7 +3,7 @@
 import math
 
 from pulsejax._lower.native.assembler import Function
-from pulsejax._lower.native.expressions import Load
+from pulsejax._lower.native.loads import Load
 from pulsejax._lower.native.schedule import Schedule
 from pulsejax._lower.native.views import Shape
 

@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pulsejax._lower.native.arithmetic import slots
-from pulsejax._lower.native.expressions import Apply, Expr, Reduce, loads, nodes
+from pulsejax._lower.flat.arithmetic import slots
+from pulsejax._lower.flat.expressions import Apply, Expr, nodes
+from pulsejax._lower.native.loads import Reduce, loads
 from pulsejax._lower.native.steps import Nest, Store
 from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Shape, View

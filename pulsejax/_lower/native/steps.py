@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pulsejax._lower.native.expressions import Expr, Load, Reduce, loads, nodes, view_rewriter
+from pulsejax._lower.flat.expressions import Expr, nodes
+from pulsejax._lower.native.loads import Load, Reduce, loads, view_rewriter
 from pulsejax._lower.native.views import Buffer, Shape, View
 from pulsejax._trace.graph import Eqn
 

@@ -2,59 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from pulsejax._errors import PulsifyError, Reason
+from pulsejax._lower.flat.graphs import Unsupported, is_supported, part_dtype, shape_of
 from pulsejax._lower.native.builder import Builder
-from pulsejax._lower.native.expressions import BFLOAT16
 from pulsejax._lower.native.stock import Weight
 from pulsejax._lower.native.views import Buffer, View, constant, dense
 from pulsejax._trace.graph import Eqn, Graph, Var
 
 Parts = tuple[View, ...]  # one array: itself, or its real and imaginary parts
-Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 REAL: dict[str, Callable[..., View | Sequence[View]]] = {}  # rule(builder, eqn, *views)
 COMPLEX: dict[str, Callable[..., Sequence[Parts]]] = {}  # rule(builder, eqn, *parts), if any array is complex
 GENERAL: dict[str, Callable[..., Sequence[Parts]]] = {}  # the same, for any dtype
 
 
-class Unsupported(PulsifyError):
-    """The native engine cannot run this. XLA can."""
-
-    def __init__(self, what: str, eqn: Eqn | None = None) -> None:
-        self.what, self.eqn = what, eqn
-        advice = 'Use engine="auto" or engine="xla".'
-        super().__init__(f"the native engine does not run {what}.", Reason.NO_RULE, [eqn.line] if eqn else [], advice)
-
-
-def rule(table: dict[str, Any], names: str) -> Callable[[Rule], Rule]:
-    def register(fn: Rule) -> Rule:
-        table.update(dict.fromkeys(names.split(), fn))
-        return fn
-
-    return register
-
-
-def is_supported(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and (dtype == BFLOAT16 or (dtype.kind in "biufc" and dtype.isbuiltin == 1))
-
-
-def part_dtype(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-
-
 def parts_of(buffer: Buffer, x: Var, order: Sequence[int] | None = None) -> Parts:
     """An array as NumPy stores it, with complex parts side by side."""
     count = 2 if x.dtype.kind == "c" else 1
     return tuple(dense(buffer, shape_of(x), order, count)._replace(offset=k) for k in range(count))
-
-
-def shape_of(x: Var) -> tuple[int, ...]:
-    return tuple(n for n in x.shape if isinstance(n, int))
 
 
 def constant_parts(x: Var, values: Any) -> Parts:

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pulsejax._lower.flat.graphs import Shape
 from pulsejax._lower.native.stock import Stock, Weight
 
-Shape = tuple[int, ...]
-Axis = tuple[
-    int, int | None, int
-]  # of a new view: its size, the old axis that it walks or None to repeat, and its step
+# Of a new view: its size, the old axis that it walks or None to repeat, and its step.
+Axis = tuple[int, int | None, int]
 
 
 @dataclasses.dataclass(eq=False, slots=True)

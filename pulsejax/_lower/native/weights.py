@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pulsejax._lower.native.expressions import BFLOAT16, FLOAT16, FLOAT32, Expr, Load, Reduce, rewriter
+from pulsejax._lower.flat.expressions import BFLOAT16, FLOAT16, FLOAT32, Expr
+from pulsejax._lower.native.loads import Load, Reduce, rewriter
 from pulsejax._lower.native.schedule import LARGE_BYTES, LARGE_PANEL, Schedule, is_large, is_packable
 from pulsejax._lower.native.steps import Nest, Store
 from pulsejax._lower.native.stock import Stock, Weight

@@ -4,18 +4,19 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from pulsejax._lower.native.arithmetic import OPERATIONS
+from pulsejax._lower.flat import pointwise
+from pulsejax._lower.flat.expressions import BOOL, FLOAT32, HALVES, INT32, Expr, apply, where
+from pulsejax._lower.flat.graphs import MONOIDS, Unsupported, part_dtype, rule, shape_of
 from pulsejax._lower.native.builder import Builder, neutral
-from pulsejax._lower.native.expressions import BOOL, FLOAT32, HALVES, INT32, Expr, apply, where
 from pulsejax._lower.native.passes import in_place
-from pulsejax._lower.native.rules.windows import MONOIDS, reduced, windows
+from pulsejax._lower.native.rules.windows import reduced, windows
 from pulsejax._lower.native.steps import Switch, While
-from pulsejax._lower.native.translate import GENERAL, REAL, Parts, Unsupported, part_dtype, rule, shape_of, translate
+from pulsejax._lower.native.translate import GENERAL, REAL, Parts, translate
 from pulsejax._lower.native.views import View, fresh
 from pulsejax._trace.graph import Eqn, Var
 from pulsejax._trace.run import scan_parts
 
-_POINTWISE = {*OPERATIONS, "convert_element_type", "custom_jvp_call", "integer_pow", "select_n"}
+_POINTWISE = {*pointwise.NAMES.split(), "convert_element_type", "custom_jvp_call"}
 
 
 def flat(arrays: Iterable[Parts]) -> list[View]:

@@ -5,10 +5,11 @@ import operator
 import numpy as np
 from jax import lax
 
+from pulsejax._lower.flat.complex_numbers import bilinear, times
+from pulsejax._lower.flat.expressions import Expr, where
+from pulsejax._lower.flat.graphs import Unsupported, rule
 from pulsejax._lower.native.builder import Builder
-from pulsejax._lower.native.expressions import Expr, where
-from pulsejax._lower.native.rules.complex_numbers import bilinear, times
-from pulsejax._lower.native.translate import COMPLEX, Parts, Unsupported, rule
+from pulsejax._lower.native.translate import COMPLEX, Parts
 from pulsejax._lower.native.views import View, constant
 from pulsejax._trace.graph import Eqn
 
@@ -38,7 +39,7 @@ def _transform(b: Builder, eqn: Eqn, x: Parts, axis: int, sign: int, scale: floa
             operands = part.broadcast((*shape, n), places), matrix.broadcast((*shape, n), [axis, len(shape)])
             return b.reduce("add", operator.mul, operands, 1)
 
-        return bilinear(b, product, x, _table(scale * _roots(np.outer(range(n), range(n)), n, sign), dtype))
+        return bilinear(b.apply, product, x, _table(scale * _roots(np.outer(range(n), range(n)), n, sign), dtype))
     # Input `second * i + j` reaches output `k + first * m` through a transform over i, a twiddle, and one over j.
     # The first transform leaves k innermost, so no pass has to transpose.
     first = max((k for k in factors if k <= _RADIX), default=factors[0])

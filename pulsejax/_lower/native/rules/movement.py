@@ -2,14 +2,14 @@
 
 import itertools
 
+from pulsejax._lower.flat.graphs import UNCHANGING, rule, shape_of
 from pulsejax._lower.native.builder import Builder
-from pulsejax._lower.native.translate import GENERAL, REAL, Parts, rule, shape_of
+from pulsejax._lower.native.translate import GENERAL, REAL, Parts
 from pulsejax._lower.native.views import View, constant
 from pulsejax._trace.graph import Eqn
 
 
-@rule(GENERAL, "copy device_put layout_constraint name nonbatchable nontraceable optimization_barrier reshard")
-@rule(GENERAL, "sharding_constraint stage stop_gradient with_memory_space_constraint xla_metadata_value")
+@rule(GENERAL, UNCHANGING)
 def _unchanged(b: Builder, eqn: Eqn, *args: Parts) -> tuple[Parts, ...]:
     return args
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pulsejax._lower.native.arithmetic import total_order
+from pulsejax._lower.flat.arithmetic import total_order
+from pulsejax._lower.flat.expressions import INT32, Expr, is_float, where
+from pulsejax._lower.flat.graphs import rule
 from pulsejax._lower.native.builder import Builder
-from pulsejax._lower.native.expressions import INT32, Expr, is_float, load, where
+from pulsejax._lower.native.loads import load
 from pulsejax._lower.native.rules.windows import same
-from pulsejax._lower.native.translate import REAL, rule
+from pulsejax._lower.native.translate import REAL
 from pulsejax._lower.native.views import View, constant, fresh
 from pulsejax._trace.graph import Eqn
 

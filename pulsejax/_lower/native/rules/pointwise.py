@@ -1,45 +1,23 @@
 """Primitives that work element by element."""
 
-import numpy as np
-from jax import lax
+import functools
 
-from pulsejax._lower.native import arithmetic
+import numpy as np
+
+from pulsejax._lower.flat import arithmetic, pointwise
+from pulsejax._lower.flat.expressions import FLOAT32, Expr, where
+from pulsejax._lower.flat.graphs import Unsupported, rule
 from pulsejax._lower.native.builder import Builder
-from pulsejax._lower.native.expressions import BOOL, FLOAT32, Const, Expr, apply, where
-from pulsejax._lower.native.translate import REAL, Unsupported, rule
+from pulsejax._lower.native.translate import REAL
 from pulsejax._lower.native.views import View, constant
 from pulsejax._trace.graph import Eqn
 
 
-@rule(REAL, " ".join(arithmetic.OPERATIONS))
+@rule(REAL, pointwise.NAMES)
 def _operation(b: Builder, eqn: Eqn, *args: View) -> View:
-    # A product may ask for a wider result, and a power may have a whole exponent.
-    dtype = eqn.outputs[0].dtype if eqn.name in ("mul", "pow") else args[0].dtype
-    if not arithmetic.supports(eqn.name, dtype):
-        raise Unsupported(f"{eqn.name} on {dtype}", eqn)
-    return b.map(lambda *xs: apply(eqn.name, *(x.to(dtype) for x in xs)), *args)
-
-
-@rule(REAL, "div")
-def _div(b: Builder, eqn: Eqn, x: View, y: View) -> View:
-    def quotient(x: Expr, y: Expr) -> Expr:
-        if not (isinstance(y, Const) and y.dtype.kind == "f" and y.dtype.itemsize > 2):
-            return x / y
-        with np.errstate(all="ignore"):  # as XLA does, which matters to a floor or a round of the result
-            return x * float(1 / y.dtype.type(y.value))
-
-    return b.map(quotient, x, y)
-
-
-@rule(REAL, "integer_pow")
-def _integer_pow(b: Builder, eqn: Eqn, x: View) -> View:
-    return b.map(lambda x: arithmetic.integer_power(x, eqn.params["y"]), x)
-
-
-@rule(REAL, "round")
-def _round(b: Builder, eqn: Eqn, x: View) -> View:
-    is_even = eqn.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
-    return b.apply("roundeven" if is_even else "round_away", x)
+    if not arithmetic.supports(eqn.name, args[0].dtype):
+        raise Unsupported(f"{eqn.name} on {args[0].dtype}", eqn)
+    return b.map(functools.partial(pointwise.formula, eqn), *args)
 
 
 @rule(REAL, "convert_element_type")
@@ -59,19 +37,6 @@ def _bitcast(b: Builder, eqn: Eqn, x: View) -> View:
         joined = b.reduce("or", lambda x, shift: x.viewed(old).to(new) << shift, [x, shifts], 1)
         return b.map(lambda x: x.viewed(dtype), joined)
     return b.map(lambda x, shift: (x.viewed(old) >> shift).to(new).viewed(dtype), b.reshape(x, (*x.shape, 1)), shifts)
-
-
-@rule(REAL, "select_n select_if_vmap")
-def _select(b: Builder, eqn: Eqn, *args: View) -> View:
-    def chosen(which: Expr, *cases: Expr) -> Expr:
-        if eqn.name == "select_if_vmap":
-            return where(which, *cases)
-        result = cases[0]
-        for k, case in enumerate(cases[1:], 1):
-            result = where(which if which.dtype == BOOL else which >= k, case, result)
-        return result
-
-    return b.map(chosen, *args)
 
 
 @rule(REAL, "reduce_precision")

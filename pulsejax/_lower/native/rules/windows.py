@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pulsejax._lower.flat.expressions import Expr
+from pulsejax._lower.flat.graphs import MONOIDS, Unsupported, part_dtype, rule, shape_of, sum_dtype
 from pulsejax._lower.native.builder import Builder, neutral
-from pulsejax._lower.native.expressions import FLOAT32, HALVES, Expr
-from pulsejax._lower.native.translate import REAL, Unsupported, part_dtype, rule, shape_of
+from pulsejax._lower.native.translate import REAL
 from pulsejax._lower.native.views import Axis, View, constant, inverse
 from pulsejax._trace.graph import Eqn
-
-MONOIDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
 
 def same(x: Expr) -> Expr:
@@ -26,8 +25,7 @@ def reduced(b: Builder, op: str, x: View, axes: Sequence[int]) -> View:
 
 def _factors(b: Builder, eqn: Eqn, *factors: View) -> tuple[list[View], Callable[[Expr, Expr], Expr]]:
     """The factors, and their product in the widest dtype. Weights are widened as they are read."""
-    dtype = part_dtype(eqn.outputs[0].dtype)
-    wide = max([FLOAT32 if dtype in HALVES else dtype, *(x.dtype for x in factors)], key=lambda kind: kind.itemsize)
+    wide = sum_dtype(eqn)
     return [x if x.is_constant else b.convert(x, wide) for x in factors], lambda x, y: x.to(wide) * y.to(wide)
 
 

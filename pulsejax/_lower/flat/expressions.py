@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
 import numpy as np
-
-from pulsejax._lower.native.views import Shape, View
 
 BOOL, INT32, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int32", "float32", "float64"))
 FLOAT16, BFLOAT16 = np.dtype("float16"), np.dtype(jnp.bfloat16)
@@ -60,36 +57,13 @@ class Const(Expr):
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Load(Expr):
-    view: View
-    panel: int = 0  # if set, the lanes lie in panels this wide, and their stride is a panel's depth
-    is_far: bool = False  # whether it is too large to stay in the cache from step to step
-
-
-@dataclasses.dataclass(eq=False, slots=True)
 class Apply(Expr):
     op: str
     args: tuple[Expr, ...]
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Reduce(Expr):
-    """`op` over further axes of `shape`, which the views in `term` have after their nest's."""
-
-    op: str
-    shape: Shape
-    term: Expr
-
-
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
-
-
-def load(view: View) -> Expr:
-    if view.is_known and not any(view.strides) and view.buffer.size:
-        assert isinstance(view.buffer.values, np.ndarray)
-        return Const(view.dtype, view.buffer.values[view.offset].item())
-    return Load(view.dtype, view)
 
 
 def _lifted(args: Iterable[Expr | float], dtype: np.dtype) -> tuple[Expr, ...]:
@@ -137,32 +111,3 @@ def nodes(roots: Iterable[Expr]) -> list[Expr]:
     for root in roots:
         visit(root)
     return list(found)
-
-
-def loads(roots: Iterable[Expr]) -> list[Load]:
-    return [x for x in nodes(roots) if isinstance(x, Load)]
-
-
-def rewriter(change: Callable[[Load | Reduce], Expr]) -> Callable[[Expr], Expr]:
-    """A function that changes loads and reductions, and keeps shared nodes shared."""
-
-    @functools.cache
-    def rewrite(x: Expr) -> Expr:
-        if isinstance(x, Apply):
-            return Apply(x.dtype, x.op, tuple(map(rewrite, x.args)))
-        return change(x) if isinstance(x, (Load, Reduce)) else x
-
-    return rewrite
-
-
-def with_views(x: Expr, change: Callable[[View], View]) -> Expr:
-    return view_rewriter(change)(x)
-
-
-def view_rewriter(change: Callable[[View], View]) -> Callable[[Expr], Expr]:
-    def leaf(x: Load | Reduce) -> Expr:
-        if isinstance(x, Load):
-            return Load(x.dtype, change(x.view))
-        return Reduce(x.dtype, x.op, x.shape, with_views(x.term, change))
-
-    return rewriter(leaf)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from pulsejax._lower.native.expressions import FLOAT32, FLOAT64, INT32, Const, Expr, apply, seldom, where
+from pulsejax._lower.flat.expressions import FLOAT32, FLOAT64, INT32, Const, Expr, apply, seldom, where
 
 _LN2 = Fraction("0.693147180559945309417232121458176568")
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
@@ -16,8 +16,13 @@ _TANH_END = 9.0
 _TANH_ABOVE = (1.0, 0.133839803, 0.00349899608, 2.06612626e-05, 1.34198219e-08)
 _TANH_BELOW = (1.0, 0.467173018, 0.0258902064, 0.000329103837, 7.80472936e-07)
 
+# The other functions are built on these as operations, so that a back end may have its own.
+exp, expm1, log, log1p, with_sign = (
+    functools.partial(apply, op) for op in ("exp", "expm1", "log", "log1p", "with_sign")
+)
 
-def with_sign(size: Expr, like: Expr) -> Expr:
+
+def copy_sign(size: Expr, like: Expr) -> Expr:
     """`size`, which is not negative, with the sign of `like`."""
     return (size.bits | (like.bits & np.iinfo(like.bits.dtype).min)).viewed(size.dtype)
 
@@ -89,12 +94,12 @@ def _log(x: Expr) -> Expr:
 def _log1p(x: Expr) -> Expr:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
-    return _log(rounded) + where(abs(lost) < 1, lost, 0)
+    return log(rounded) + where(abs(lost) < 1, lost, 0)
 
 
 def _tanh(x: Expr) -> Expr:
     if x.dtype == FLOAT64:
-        grown = _expm1(2 * _limited(abs(x), 0, 20))
+        grown = expm1(2 * _limited(abs(x), 0, 20))
         return with_sign(grown / (grown + 2), x)
     x = _limited(x, -_TANH_END, _TANH_END)
     return _limited(x * _polynomial(x * x, _TANH_ABOVE) / _polynomial(x * x, _TANH_BELOW), -1, 1)
@@ -144,7 +149,7 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     square = ratio * ratio
     angle = ratio * square * _polynomial(square, _fitted(_atan_ratio, 0, 1, 8)) + ratio
     angle = where(is_steep, math.pi / 2 - angle, angle)
-    return with_sign(abs(where(x.bits < 0, math.pi - angle, angle)), y)
+    return with_sign(abs(where(with_sign(1, x) < 0, math.pi - angle, angle)), y)
 
 
 def _erf_ratio(square: float) -> float:
@@ -162,7 +167,7 @@ def _erf_near(x: Expr) -> Expr:
 
 def _erfc_far(size: Expr) -> Expr:
     t = 2 / (size + 2)
-    return _exp(-(size * size)) * t * _polynomial(t - 0.5, _fitted(_erfc_ratio, -0.34, 0.31, 8))
+    return exp(-(size * size)) * t * _polynomial(t - 0.5, _fitted(_erfc_ratio, -0.34, 0.31, 8))
 
 
 def _erfc(x: Expr) -> Expr:
@@ -171,7 +176,7 @@ def _erfc(x: Expr) -> Expr:
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
-    size = _exp(_log(abs(x).to(FLOAT64)) * y.to(FLOAT64)).to(FLOAT32)
+    size = exp(log(abs(x).to(FLOAT64)) * y.to(FLOAT64)).to(FLOAT32)
     size = where(y.eq(0) | (abs(x).eq(1) & (x.eq(1) | y.eq(y))), 1, size)
     is_whole = apply("floor", y).eq(y)
     is_odd = is_whole & apply("floor", y * 0.5).ne(y * 0.5)
@@ -187,7 +192,7 @@ def _odd(fn: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 def _asinh(x: Expr) -> Expr:
-    return where(x < np.inf, _log1p(x + x * x / (1 + apply("sqrt", x * x + 1))), x)
+    return where(x < np.inf, log1p(x + x * x / (1 + apply("sqrt", x * x + 1))), x)
 
 
 def _other_side(x: Expr) -> Expr:
@@ -196,27 +201,27 @@ def _other_side(x: Expr) -> Expr:
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "acos": lambda x: _atan2(_other_side(x), x),
-    "acosh": _in_float64(lambda x: where(x < 1, np.nan, _log(x + apply("sqrt", x * x - 1)))),
+    "acosh": _in_float64(lambda x: where(x < 1, np.nan, log(x + apply("sqrt", x * x - 1)))),
     "asin": lambda x: _atan2(x, _other_side(x)),
     "asinh": _odd(_asinh),
     "atan": lambda x: _atan2(x, Const(x.dtype, 1)),
     "atan2": _atan2,
-    "atanh": _odd(lambda x: 0.5 * _log1p(2 * x / (1 - x))),
-    "cbrt": _odd(lambda x: _exp(_log(x) / 3)),
+    "atanh": _odd(lambda x: 0.5 * log1p(2 * x / (1 - x))),
+    "cbrt": _odd(lambda x: exp(log(x) / 3)),
     "cos": _cos,
-    "cosh": _in_float64(lambda x: 0.5 * (_exp(x) + _exp(-x))),
+    "cosh": _in_float64(lambda x: 0.5 * (exp(x) + exp(-x))),
     "erf": lambda x: where(abs(x) < 1, _erf_near(x), with_sign(abs(1 - _erfc_far(abs(x))), x)),
     "erfc": _erfc,
     "exp": _exp,
-    "exp2": _in_float64(lambda x: _exp(x * math.log(2))),
+    "exp2": _in_float64(lambda x: exp(x * math.log(2))),
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
-    "log2": _in_float64(lambda x: _log(x) / math.log(2)),
-    "logistic": lambda x: 1 / (1 + _exp(-x)),
+    "log2": _in_float64(lambda x: log(x) / math.log(2)),
+    "logistic": lambda x: 1 / (1 + exp(-x)),
     "pow": _pow,
     "sin": lambda x: _sine(*_quarter_turns(x)),
-    "sinh": _odd(lambda x: 0.5 * (_expm1(x) - _expm1(-x))),
+    "sinh": _odd(lambda x: 0.5 * (expm1(x) - expm1(-x))),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "tanh": _tanh,
 }

@@ -1,12 +1,12 @@
-"""Pointwise operations with XLA's results, defined by the instructions in `assembler`."""
+"""Pointwise operations with XLA's results, defined by a few instructions."""
 
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from pulsejax._lower.native import elementary
-from pulsejax._lower.native.expressions import (
+from pulsejax._lower.flat import elementary
+from pulsejax._lower.flat.expressions import (
     BFLOAT16,
     BOOL,
     COMPARISONS,
@@ -86,14 +86,20 @@ def _safe_divisor(x: Expr, y: Expr) -> Expr:
     return where(traps, 1, y)
 
 
+def _is_positive(y: Expr) -> bool:
+    return isinstance(y, Const) and y.value > 0
+
+
 def _div(x: Expr, y: Expr) -> Expr:
-    if is_float(x.dtype):
+    if is_float(x.dtype) or _is_positive(y):
         return apply("quotient", x, y)
     return where(y.eq(0), -1, apply("quotient", x, _safe_divisor(x, y)))
 
 
 def _rem(x: Expr, y: Expr) -> Expr:
     if not is_float(x.dtype):
+        if _is_positive(y):
+            return apply("remainder", x, y)
         return where(y.eq(0), x, apply("remainder", x, _safe_divisor(x, y)))
     # In float64, a float32 remainder is exact while the quotient has at most 28 bits.
     size, unit = abs(x).to(FLOAT64), abs(y).to(FLOAT64)
@@ -128,7 +134,7 @@ def _abs(x: Expr) -> Expr:
 
 def _nextafter(x: Expr, y: Expr) -> Expr:
     moved = (x.bits + where((y > x).eq(x > 0), Const(x.bits.dtype, 1), -1)).viewed(x.dtype)
-    least = elementary.with_sign(Const(x.bits.dtype, 1).viewed(x.dtype), y)
+    least = elementary.copy_sign(Const(x.bits.dtype, 1).viewed(x.dtype), y)
     return where(x.ne(x) | y.ne(y), np.nan, where(x.eq(y), y, where(x.eq(0), least, moved)))
 
 
@@ -171,6 +177,7 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "shift_right_logical": functools.partial(_shift, "shr", "u"),
     "sign": _sign,
     "square": lambda x: x * x,
+    "with_sign": elementary.copy_sign,
     **elementary.FUNCTIONS,
 }
 OPERATIONS = _INSTRUCTIONS | _DEFINITIONS.keys()
