@@ -97,7 +97,7 @@ def test_every_16_bit_float_converts_exactly(dtype):
 
 
 def test_a_product_adds_up_in_its_widest_float_whatever_its_result():
-    x, w = 30 * noise(5, 7), 3 * noise(7, 2)
+    x, w = np.round(40 * noise(5, 7)) / 2, np.round(6 * noise(7, 2)) / 2
     kinds = [("float16", "int32"), ("float32", "int32"), ("float32", "int8"), ("int8", "float32"), ("int8", "int32")]
     assert_matches(lambda x, w: [lax.dot(x.astype(a), w.astype(a), preferred_element_type=b) for a, b in kinds], x, w)
 

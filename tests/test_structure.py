@@ -16,8 +16,8 @@ from pulsejax._trace.flatten import INLINED
 
 ROOT = Path(__file__).parent.parent
 LAYERS = (
-    "_version _cache _errors _compat _functions _events _frontends _index _trace _ir _define _facts _plan _rules _compile "
-    "_lower _explain _runtime testing __init__"
+    "_version _cache _errors _compat _functions _events _frontends _index _trace _ir _define _facts _plan _rules "
+    "_compile _lower _explain _runtime testing __init__"
 ).split()
 
 

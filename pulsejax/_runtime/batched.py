@@ -81,7 +81,7 @@ class Batched:
 
     def _first_call(self, program: Any, state: Any, *args: Any) -> None:
         self._latest.append(jax.block_until_ready(program(state, *args)))
-        if program in self._setters.values() or not self.engine.planned.calls_back:
+        if program in self._setters.values() or not self.engine.planned.callbacks:
             self._direct[program] = _compat.direct_call(program)
 
     def _update(self, program: Any, *args: Any) -> Any:

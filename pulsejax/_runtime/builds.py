@@ -15,7 +15,7 @@ from pulsejax._lower.native import executable
 from pulsejax._lower.native.executable import Executable, Prepared
 from pulsejax._lower.native.stock import Weight, results_of
 from pulsejax._lower.native.weights import Weights
-from pulsejax._lower.program import Program
+from pulsejax._lower.program import Program, State
 from pulsejax._lower.rings import MOST_PULSES
 from pulsejax._lower.width import widest
 from pulsejax._runtime import limits
@@ -59,9 +59,12 @@ class Functions:
         is_short = rate < min(math.prod(x.shape[:time]), _SHORT_VECTOR)
         return (time, *(axis for axis in axes if axis != time)) if is_last and is_short else tuple(axes)
 
-    def step(self, width: int, weights: Sequence[Array], *arrays: Any) -> list[Any]:
+    def advanced(self, width: int, weights: Sequence[Array], arrays: Sequence[Any]) -> tuple[State, list[Any]]:
         state, chunks = self.tree.unflatten(arrays[: len(self.state)]), arrays[len(self.state) :]
-        return jax.tree.leaves(self.program.step(weights, state, chunks, width, guarded=False, on_rings=True))
+        return self.program.step(weights, state, chunks, width, guarded=False, on_rings=True)
+
+    def step(self, width: int, weights: Sequence[Array], *arrays: Any) -> list[Any]:
+        return jax.tree.leaves(self.advanced(width, weights, arrays))
 
     def step_types(self, width: int) -> list[ArrayType]:
         return self.state + types_of(chunk_examples(self._planned, width))
@@ -106,30 +109,35 @@ class Builds:
             types = jax.eval_shape(prepare, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given])
             self._prepared = Prepared(results_of(lambda stock: prepare(stock.arguments), types), list)
 
-    def _graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
+    def graph(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
+        return self.graph_with_arguments(lambda weights, _, *arrays: fn(weights, *arrays), types)
+
+    def graph_with_arguments(self, fn: Callable[..., list[Any]], types: Sequence[ArrayType]) -> Graph:
+        """`fn` also takes the model's own arguments, after the prepared weights."""
         weights, views = self._prepared
-        count = len(weights)
-        return executable.trace(lambda *arrays: fn(views(arrays[:count]), *arrays[count:]), weights, types)
+        count, constants = len(weights), [*weights, *self._given]
+        flat = lambda *arrays: fn(views(arrays[:count]), arrays[count : len(constants)], *arrays[len(constants) :])
+        return executable.trace(flat, constants, types)
 
     def step(self, width: int, streams: int, is_timed: bool = False) -> Executable:
         """For several streams, every array has a first axis more."""
         functions = self._functions
         step, types = functools.partial(functions.step, width), functions.step_types(width)
         if streams == 1:
-            graph, orders = self._graph(step, types), functions.orders
+            graph, orders = self.graph(step, types), functions.orders
         else:
             rows = [ArrayType((streams, *x.shape), x.dtype) for x in types]
-            graph = self._graph(lambda weights, *arrays: jax.vmap(functools.partial(step, weights))(*arrays), rows)
+            graph = self.graph(lambda weights, *arrays: jax.vmap(functools.partial(step, weights))(*arrays), rows)
             orders = [(0, *(axis + 1 for axis in order)) for order in functions.orders]
         return executable.build(graph, self._packed, orders, len(orders), is_timed=is_timed)
 
     def end(self) -> Executable:
         functions = self._functions
-        return executable.build(self._graph(functions.end, functions.end_types()), self._packed, functions.orders)
+        return executable.build(self.graph(functions.end, functions.end_types()), self._packed, functions.orders)
 
     def init(self) -> Executable:
         init = lambda weights, *derived: jax.tree.leaves(self._functions.program.init(weights, derived))
-        return executable.build(self._graph(init, types_of(self._functions.logical.derived)), self._packed)
+        return executable.build(self.graph(init, types_of(self._functions.logical.derived)), self._packed)
 
     def derive(self) -> Executable:
         functions = self._functions

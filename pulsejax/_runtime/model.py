@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,10 +17,11 @@ from pulsejax._errors import PulsifyError
 from pulsejax._explain import report
 from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import Program, State
-from pulsejax._runtime import archive, exported, limits, saved
+from pulsejax._runtime import archive, limits, saved
 from pulsejax._runtime.binding import Binding
 from pulsejax._runtime.engine import Engine
 from pulsejax._runtime.engines import Engines, obstacle
+from pulsejax._runtime.exports import for_jax
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.pool import Pool
 from pulsejax._runtime.progress import waiting
@@ -201,7 +203,32 @@ class Model:
     def export(self, path: archive.Path, platform: str = "cpu") -> None:
         """Write `init`, `step`, `end`, the weights and the rates to one file that runs with JAX alone."""
         with self._planned.compiling, self._planned.settings.live():
-            exported.export(path, self._planned, self._originals, platform)
+            for_jax.export(path, self._planned, self._originals, platform)
+
+    @waiting()
+    def export_onnx(self, path: archive.Path) -> None:
+        """Write one ONNX graph that takes a pulse and the state, and gives the real frames and the next state."""
+        self._check_can_export("onnx", "onnx")
+        from pulsejax._runtime.exports import for_onnx
+
+        for_onnx.export(path, self._planned, self._originals)
+
+    @waiting()
+    def export_library(self, folder: archive.Path, name: str = "model", target: str | None = None) -> None:
+        """Write `name.h` and `name.o`: a stream for C, which allocates nothing.
+
+        `target` is a triple such as "aarch64-linux-gnu" or "wasm32", or None for this very processor.
+        """
+        self._check_can_export("llvmlite", "native")
+        from pulsejax._runtime.exports import library
+
+        library.export(folder, self._planned, self._originals, name, target)
+
+    def _check_can_export(self, package: str, extra: str) -> None:
+        if importlib.util.find_spec(package) is None:
+            raise PulsifyError(f'this export needs {package}. In a clone of pulsejax, run pip install ".[{extra}]".')
+        if _are_traced(self._originals):
+            raise PulsifyError("a model cannot be exported under jit, grad or vmap.")
 
     def explain(self, sample_rate: float | None = None) -> report.Report:
         """Where delay, state and work come from. `sample_rate` is the first input's, in frames per second."""

@@ -19,7 +19,7 @@ from pulsejax._define.constants import evaluate_constants
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._events import EventsOutput, Listing
 from pulsejax._index.coords import T, at_length
-from pulsejax._index.expr import INF, Size, evaluate
+from pulsejax._index.expr import INF, Size, evaluate, leaves
 from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import Program, State
 from pulsejax._plan.controls import Controls
@@ -30,8 +30,8 @@ from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
 from pulsejax._runtime.surroundings import Surroundings
 from pulsejax._trace import recipes
-from pulsejax._trace.graph import Graph
-from pulsejax._trace.match import matches, same_array
+from pulsejax._trace.graph import Eqn, Graph
+from pulsejax._trace.match import first_difference, matches, same_array
 from pulsejax._trace.sample import Sampler, Tracer
 from pulsejax._trace.source import raising_line
 from pulsejax._trace.substitutes import SUBSTITUTES
@@ -75,10 +75,6 @@ class Output(NamedTuple):
         frames = evaluate(self.size, {T.atom: units})
         return frames * (frames > 0)
 
-    def owed(self, clock: Any, rest: Any, pulse: int) -> Any:
-        """How many frames of `end` lead up to the stream's last real one."""
-        return self.length(clock * pulse + rest) + self.delay - clock * self.rate
-
 
 class Planned:
     def __init__(
@@ -97,6 +93,7 @@ class Planned:
         self._trace = Tracer(signature.call, signature.types)
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
+        self.odd_lengths: set[int] = set()  # the last at which it was found to differ
         self._sampler = functools.partial(Sampler, self._trace, signature.pulse, multiple, longest, example, self.unit)
         visible = [None if k in signature.control_places else x for k, x in enumerate(weights)]
         self._key = self._cache_key(multiple, longest, example)
@@ -156,15 +153,11 @@ class Planned:
         if self._key and self._unchecked:
             _cache.remove(self._key)
 
-    def check_exportable(self) -> None:
-        self.check_recalled()
-        if self.signature.blank:
-            raise PulsifyError(
-                "pulsejax cannot yet export a model whose first step has a size of its own.",
-                Reason.NO_RULE,
-                advice=f"Leave out lead, put {self.signature.blank * self.unit} frames in front of the input,\n"
-                "and let the function drop them.",
-            )
+    def owed(self, out: Output, clock: Any, rest: Any) -> Any:
+        """How many frames of `end` lead up to the last real one. A late clock cancels out before it can overflow."""
+        tick = self.plan.end_tick()
+        known = {tick.clock.atom: clock} | dict.fromkeys(leaves(tick.rest), rest)
+        return evaluate(tick.resolve(out.size) + out.delay - out.rate * tick.clock, known) + 0 * rest
 
     def units(self, frames: Any) -> Any:
         """A traced count of the first input's frames, in units; -1 if it is no whole number of them."""
@@ -214,13 +207,13 @@ class Planned:
         return not any(isinstance(v.constant, jax.core.Tracer) for v in self.graph.constants())
 
     @functools.cached_property
-    def calls_back(self) -> bool:
-        return any("callback" in eqn.name or eqn.name == "debug_print" for eqn in self.graph.walk())
+    def callbacks(self) -> list[Eqn]:
+        return [eqn for eqn in self.graph.walk() if "callback" in eqn.name or eqn.name == "debug_print"]
 
     @functools.cached_property
     def takes_any_input(self) -> bool:
         """Whether the model may be run on made-up input: a callback would see it, and a loop might never end on it."""
-        return not self.calls_back and not any(eqn.name == "while" for eqn in self.graph.walk())
+        return not self.callbacks and not any(eqn.name == "while" for eqn in self.graph.walk())
 
     def suits(self, weights: Sequence[Array]) -> bool:
         """Whether the stored masks and indices that the plan was derived from are unchanged."""
@@ -239,10 +232,13 @@ class Planned:
             raise traced
         if not (match := matches(self.graph, traced, length)):
             self._forget()
+            self.odd_lengths = {length}
+            eqn = first_difference(self.graph, traced, length)
             raise PulsifyError(
                 f"at length {self.signature.frames(length)} the function runs another program than at other lengths.",
                 Reason.TRACE,
-                advice="Remove the Python branch on the length: a stream could not follow it.",
+                [eqn.line if eqn else None],
+                "Remove the Python branch on the length: a stream could not follow it.",
             )
         match.record()
 

@@ -15,6 +15,7 @@ class Limit(NamedTuple):
     line: Line | None
     advice: str
     is_costly: bool = False  # whether longer traces were avoided for the time or memory that they take
+    is_branch: bool = False  # whether the function runs on longer inputs, as another program
 
 
 @dataclasses.dataclass(frozen=True)

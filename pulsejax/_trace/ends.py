@@ -144,6 +144,7 @@ def _changes(traces: Traces, graph: Graph, length: int) -> Limit:
         "On a longer input the function runs another program.",
         eqn.line if eqn else None,
         "Remove the branch or the cut at that length, or close the stream and start another.",
+        is_branch=True,
     )
 
 

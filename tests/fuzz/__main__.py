@@ -25,7 +25,7 @@ def _arguments():
     parser.add_argument("--path", help="a folder that holds the pulsejax to test")
     parser.add_argument("--patience", type=float, default=90, help="seconds until a program counts as hung")
     parser.add_argument("--optimised", action="store_true", help="compile as for real use, which is slower")
-    parser.add_argument("--engine", choices=["native", "xla"], help="for live streams (default: each that can run)")
+    parser.add_argument("--engine", choices=["native", "xla", "exports"], help="default: each that can run")
     parser.add_argument("--verbose", action="store_true", help="print every program")
     return parser.parse_args()
 

@@ -1,18 +1,23 @@
 """The verdict on one program."""
 
+import functools
 import itertools
+import pathlib
+import tempfile
 import traceback
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax import PulsifyError, Reason, pulsify
+from pulsejax import Flag, PulsifyError, Reason, pulsify
 
+from .exported import Flagged, LibraryStream, OnnxStream, as_offline
 from .interfaces import pushed, stepped
 from .rounding import difference
 from .verdicts import Verdict
 
+_EXPORTS, _EXPORTED_SEEDS = ("onnx", "library"), 4  # one live stream in so many is exported too
 _JUMP_FRAME, _SETTLED_FRAME = 20, 40  # where a late clock jumps, and where nothing remembers the jump
 
 
@@ -30,6 +35,9 @@ class Trial:
 
     def __init__(self, program, offline, engine=None):
         self.program, self.offline, self.engine = program, offline, engine
+        self.unexported = []
+        if engine == "exports":
+            program.interface, program.checks_dependence = "stream", False
         self.is_gradient = program.interface.startswith("grad")
         self.reference = jax.grad(lambda *args: _loss(offline(*args)), (0, 1)) if self.is_gradient else offline
         with program.configured():
@@ -53,7 +61,9 @@ class Trial:
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Verdict.EXCEPTION, f"{type(error).__name__} at {place.filename}:{place.lineno}: {str(error)[:300]}"
-        return (Verdict.WRONG, wrong) if wrong else (Verdict.EXACT, "")
+        if wrong:
+            return Verdict.WRONG, wrong
+        return Verdict.NOT_EXPORTED if self.unexported else Verdict.EXACT, " ".join(self.unexported)
 
     def _predicts(self, refusal):
         program = self.program
@@ -66,7 +76,10 @@ class Trial:
         if self.program.interface == "late clock":
             return self._late_difference()
         for (args, expected), engine in itertools.product(list(zip(self.inputs, self.expected))[::-1], self._engines()):
-            found = _arrays(self._run(engine, *args))
+            found = self._exported(engine, args[1:], expected) if engine in _EXPORTS else self._run(engine, *args)
+            if found is None:
+                continue
+            found = _arrays(found)
             if self.is_gradient:  # where offline has no derivative there is nothing to match
                 found = [np.where(np.isfinite(wanted), y, wanted) for y, wanted in zip(found, expected)]
             if wrong := difference(found, expected, self.reference, args):
@@ -74,9 +87,42 @@ class Trial:
         return self._missed_dependence() if self.program.checks_dependence and not self.is_gradient else None
 
     def _engines(self):
+        if self.engine == "exports":
+            return _EXPORTS
         if self.program.interface != "stream":
             return [None]
-        return [self.engine] if self.engine else self.model._engines.usable()
+        exports = _EXPORTS if self.program.seed % _EXPORTED_SEEDS == 0 else ()
+        return [self.engine] if self.engine else [*self.model._engines.usable(), *exports]
+
+    @functools.cached_property
+    def _exports(self):
+        """By kind, those that are not refused."""
+        streams = {}
+        with tempfile.TemporaryDirectory() as name:
+            folder = pathlib.Path(name)
+            for kind, export, load, path in (
+                ("onnx", self.model.export_onnx, OnnxStream, folder / "model.onnx"),
+                ("library", self.model.export_library, LibraryStream, folder),
+            ):
+                try:
+                    export(path)
+                except PulsifyError as refusal:
+                    self.unexported.append(refusal.problem)
+                else:
+                    streams[kind] = load(path)
+        return streams
+
+    def _exported(self, kind, xs, expected):
+        if kind not in self._exports:
+            return None
+        try:
+            outputs = self._exports[kind].whole(*xs)
+        except Flagged as flagged:
+            if len(xs[0]) < self.model.min_length and flagged.flags & Flag.TOO_SHORT:
+                return None
+            self.model._planned.raise_for(flagged.flags)
+        assert len(xs[0]) >= self.model.min_length, "a short stream was not flagged"
+        return outputs if kind == "onnx" else as_offline(self.model, outputs, expected)
 
     def _run(self, engine, w, *xs):
         interface, pulse = self.program.interface, self.program.pulse

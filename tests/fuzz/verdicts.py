@@ -7,6 +7,7 @@ class Verdict(enum.Enum):
     EXACT = "exact"
     REFUSED = "rightly refused"
     NEEDLESSLY_REFUSED = "needlessly refused"
+    NOT_EXPORTED = "exact, but an export was refused"
     NO_REFERENCE = "fails offline"
     WRONG = "WRONG"
     EXCEPTION = "STRAY EXCEPTION"

@@ -114,6 +114,8 @@ def _rem(x: Expr, y: Expr) -> Expr:
 def _shift(op: str, kind: str, x: Expr, count: Expr) -> Expr:
     """A count outside the width shifts every bit out."""
     size, last = x.dtype.itemsize, 8 * x.dtype.itemsize - 1
+    if isinstance(count, Const) and 0 <= count.value <= last:
+        return apply(op, x.viewed(f"{kind}{size}"), count.value).viewed(x.dtype)
     steps = count.viewed(f"u{size}")
     shifted = apply(op, x.viewed(f"{kind}{size}"), apply("min", steps, last).viewed(f"{kind}{size}")).viewed(x.dtype)
     return shifted if kind == "i" else where(steps > last, 0, shifted)

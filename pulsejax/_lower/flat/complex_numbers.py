@@ -63,6 +63,11 @@ def _exp(p: Expr, q: Expr) -> Pair:
     return size * apply("cos", q), where(q.eq(0), 0, size * apply("sin", q))
 
 
+def _expm1(p: Expr, q: Expr) -> Pair:
+    half_sine = apply("sin", q * 0.5)
+    return apply("expm1", p) * apply("cos", q) - 2 * half_sine * half_sine, _exp(p, q)[1]
+
+
 def _log(p: Expr, q: Expr) -> Pair:
     return apply("log", _size(p, q)), apply("atan2", q, p)
 
@@ -94,6 +99,7 @@ _FORMULAS: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "div": _over,
     "eq": lambda p, q, r, s: (p.eq(r) & q.eq(s),),
     "exp": _exp,
+    "expm1": _expm1,
     "integer_pow": _whole_power,
     "log": _log,
     "mul": times,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -175,6 +176,27 @@ def _erfc(x: Expr) -> Expr:
     return where(abs(x) < 0.5, 1 - _erf_near(x), where(x < 0, 2 - far, far))
 
 
+def _erf_inv_ratio(w: float) -> float:
+    x = math.sqrt(-math.expm1(-w))
+    return statistics.NormalDist().inv_cdf((1 + x) / 2) / math.sqrt(2) / x
+
+
+def _erf_inv_near(u: float) -> float:
+    return _erf_inv_ratio(u + 2.5)
+
+
+def _erf_inv_far(u: float) -> float:
+    return _erf_inv_ratio((u + 3) ** 2)
+
+
+def _erf_inv(x: Expr) -> Expr:
+    """The ratio to x is smooth in w = -log(1 - x^2), and in the tails in its root."""
+    w = -log((1 - x) * (1 + x))
+    near = _polynomial(w - 2.5, _fitted(_erf_inv_near, -2.5, 2.5, 9))
+    far = _polynomial(apply("sqrt", w) - 3, _fitted(_erf_inv_far, -0.77, 1.0, 9))
+    return x * where(abs(x).eq(1), np.inf, where(w < 5, near, far))
+
+
 def _pow(x: Expr, y: Expr) -> Expr:
     size = exp(log(abs(x).to(FLOAT64)) * y.to(FLOAT64)).to(FLOAT32)
     size = where(y.eq(0) | (abs(x).eq(1) & (x.eq(1) | y.eq(y))), 1, size)
@@ -211,6 +233,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "cos": _cos,
     "cosh": _in_float64(lambda x: 0.5 * (exp(x) + exp(-x))),
     "erf": lambda x: where(abs(x) < 1, _erf_near(x), with_sign(abs(1 - _erfc_far(abs(x))), x)),
+    "erf_inv": _erf_inv,
     "erfc": _erfc,
     "exp": _exp,
     "exp2": _in_float64(lambda x: exp(x * math.log(2))),

@@ -44,7 +44,7 @@ class Expr:
         return self if dtype == self.dtype else Apply(np.dtype(dtype), "convert", (self,))
 
     def viewed(self, dtype: np.dtype | str) -> Expr:
-        return Apply(np.dtype(dtype), "bitcast", (self,))
+        return self if self.dtype == dtype else Apply(np.dtype(dtype), "bitcast", (self,))
 
     @property
     def bits(self) -> Expr:

@@ -1,5 +1,7 @@
 """What each pointwise primitive computes for one element of real arrays."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jax import lax
 
@@ -7,10 +9,16 @@ from pulsejax._lower.flat import arithmetic
 from pulsejax._lower.flat.expressions import BOOL, Const, Expr, apply, where
 from pulsejax._trace.graph import Eqn
 
-NAMES = " ".join([*arithmetic.OPERATIONS, "integer_pow round select_if_vmap select_n"])
+NAMES = " ".join([*arithmetic.OPERATIONS, "integer_pow round select_if_vmap select_n threefry2x32"])
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
-def formula(eqn: Eqn, *xs: Expr) -> Expr:
+def formula(eqn: Eqn, *xs: Expr) -> Sequence[Expr]:
+    """One for each result."""
+    return _threefry(*xs) if eqn.name == "threefry2x32" else [_single(eqn, *xs)]
+
+
+def _single(eqn: Eqn, *xs: Expr) -> Expr:
     match eqn.name:
         case "mul" | "pow":  # a product may ask for a wider result, and a power may have a whole exponent
             return apply(eqn.name, *(x.to(eqn.outputs[0].dtype) for x in xs))
@@ -39,3 +47,15 @@ def _chosen(which: Expr, result: Expr, *others: Expr) -> Expr:
     for k, case in enumerate(others, 1):
         result = where(which if which.dtype == BOOL else which >= k, case, result)
     return result
+
+
+def _threefry(first: Expr, second: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """Salmon and others' hash of the counter `x`, `y` under a key, in 20 rounds."""
+    key = first, second, first ^ second ^ 0x1BD11BDA
+    x, y = x + key[0], y + key[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            x += y
+            y = ((y << bits) | (y >> (32 - bits))) ^ x
+        x, y = x + key[group % 3], y + key[(group + 1) % 3] + group
+    return x, y

@@ -13,8 +13,9 @@ import numpy as np
 import pulsejax._lower.native.rules  # noqa: F401
 from pulsejax._lower.flat.graphs import ArrayType, Unsupported, graph_of, is_supported, part_dtype, shape_of
 from pulsejax._lower.native import machine, passes
+from pulsejax._lower.native.assembler import Module
 from pulsejax._lower.native.builder import Builder
-from pulsejax._lower.native.generate import Code, generate
+from pulsejax._lower.native.generate import Code, Site, generate
 from pulsejax._lower.native.rules.control import flat
 from pulsejax._lower.native.steps import Step
 from pulsejax._lower.native.stock import Stock, Weight, aligned_zeros, padded, results_of
@@ -46,7 +47,7 @@ def allocate(types: Sequence[ArrayType]) -> list[np.ndarray]:
     return arrays
 
 
-def _folded(graph: Graph, target: Target) -> Graph:
+def folded(graph: Graph) -> Graph:
     """With its work on constants done, by a program of its own that runs here."""
     fixed = follows_from([], graph.eqns)
     computed: set[Var] = set()
@@ -64,12 +65,12 @@ def _folded(graph: Graph, target: Target) -> Graph:
             own.update(eqn.outputs)
     for group in [x for x in wanted if x not in own], [x for x in wanted if x in own]:
         if group:
-            _fold(Graph([], live(fixed, group), group), target, is_known=group[0] not in own)
+            _fold(Graph([], live(fixed, group), group), is_known=group[0] not in own)
     return dataclasses.replace(graph, eqns=live(rest, graph.outputs))
 
 
-def _fold(graph: Graph, target: Target, is_known: bool) -> None:
-    once = Executable(lower(graph, target, Weights()), target)
+def _fold(graph: Graph, is_known: bool) -> None:
+    once = Executable(lower(graph, machine.host(), Weights()), machine.host())
     results = once() if is_known else results_of(lambda stock: once.given(stock)(), once.types)
     for x, values in zip(graph.outputs, results, strict=True):
         x.constant = values
@@ -84,7 +85,7 @@ class Prepared(NamedTuple):
 
 def precomputed(fn: Callable[..., Sequence[Any]], constants: Sequence[Weight]) -> Prepared:
     """`fn(*constants)`, for programs to trace."""
-    graph = _folded(trace(fn, constants, []), machine.host())
+    graph = folded(trace(fn, constants, []))
     read = [*graph.outputs, *(x for eqn in graph.eqns for x in eqn.inputs)]
     weights = {x: x.constant for x in read if isinstance(x.constant, Weight)}
     for x in weights:
@@ -134,6 +135,7 @@ def lower(
     orders: Sequence[Sequence[int]] = (),
     updates: int = 0,
     is_timed: bool = False,
+    site: Site | None = None,
 ) -> Lowered:
     """The first `updates` outputs overwrite the first inputs.
 
@@ -144,7 +146,9 @@ def lower(
     if is_timed:
         types.append(ArrayType((len(steps),), np.dtype(np.int64)))
         externals.append(Buffer(types[-1].dtype, len(steps), is_external=True))
-    return Lowered(generate(steps, externals, target, weights, is_timed), types, len(graph.inputs))
+    return Lowered(
+        generate(steps, externals, site or Site(Module(target)), weights, is_timed), types, len(graph.inputs)
+    )
 
 
 class Executable:
@@ -193,4 +197,4 @@ def build(
 ) -> Executable:
     """Raises `Unsupported`. `target` must be one that this machine can run."""
     target = target or machine.host()
-    return Executable(lower(_folded(graph, target), target, weights, orders, updates, is_timed), target)
+    return Executable(lower(folded(graph), target, weights, orders, updates, is_timed), target)

@@ -3,7 +3,7 @@
 The table holds the addresses of the caller's arrays, then of the scratch, then of the constants.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from pulsejax._lower.native.loads import Load, Reduce
 from pulsejax._lower.native.schedule import Schedule, schedule
 from pulsejax._lower.native.steps import Control, Nest, Repeat, Step, Switch, While
 from pulsejax._lower.native.stock import Weight
-from pulsejax._lower.native.target import Target
 from pulsejax._lower.native.views import Buffer, View
 from pulsejax._lower.native.weights import Weights
 
@@ -44,16 +43,27 @@ class Code(NamedTuple):
     parts: list[Part]
 
 
-def generate(
-    steps: list[Step], externals: Sequence[Buffer], target: Target, weights: Weights, is_timed: bool = False
-) -> Code:
+def _from_table(fn: Function, slot: int, buffer: Buffer) -> str:
+    return fn.pure(f"load ptr, ptr {fn.pure(f'getelementptr ptr, ptr %table, i64 {slot}')}")
+
+
+class Site(NamedTuple):
+    """Where a program goes. `locate` gives the address that a slot of the table stands for."""
+
+    module: Module
+    name: str = ENTRY
+    locate: Callable[[Function, int, Buffer], str] = _from_table
+    is_internal: bool = False
+
+
+def generate(steps: list[Step], externals: Sequence[Buffer], site: Site, weights: Weights, is_timed: bool) -> Code:
     """If `is_timed`, the last of `externals` is an int64 for each step, to which its ticks are added."""
-    return _Generator(target, weights).program(steps, externals, is_timed)
+    return _Generator(site, weights).program(steps, externals, is_timed)
 
 
 class _Generator:
-    def __init__(self, target: Target, weights: Weights) -> None:
-        self._target, self._weights, self._module = target, weights, Module(target)
+    def __init__(self, site: Site, weights: Weights) -> None:
+        self._site, self._target, self._weights, self._module = site, site.module.target, weights, site.module
         self._fn = Function(self._module)
         self._plans: dict[Nest, Schedule] = {}
         self._slots: dict[Buffer, int] = {}
@@ -74,8 +84,8 @@ class _Generator:
                 self._timed(step, externals[-1], k)
             else:
                 self._block([step], is_looped=False)
-        fn.finish("internal void @body(ptr noalias %table) noinline")
-        _entry(self._module)
+        fn.finish(f"internal void @{self._site.name}.body(ptr noalias %table) noinline")
+        _entry(self._site)
         constants = [buffer.values for buffer in self._slots if buffer.values is not None]
         return Code(self._module.text(), scratch_bytes, constants, [self._part(step) for step in steps])
 
@@ -125,8 +135,7 @@ class _Generator:
         elif buffer in self._offsets:
             base, start = self._pointer(self._scratch), start + self._offsets[buffer]
         else:
-            slot = self._slots.setdefault(buffer, len(self._slots))
-            base = fn.pure(f"load ptr, ptr {fn.pure(f'getelementptr ptr, ptr %table, i64 {slot}')}")
+            base = self._site.locate(fn, self._slots.setdefault(buffer, len(self._slots)), buffer)
         return fn.pure(f"getelementptr i8, ptr {base}, i64 {start}") if start else base
 
     def _scalar(self, view: View) -> Value:
@@ -228,9 +237,9 @@ def _signature(nest: Nest) -> tuple[Hashable, dict[Buffer, int]]:
     return (tuple(of_view(view) for view, _ in nest.stores), of_nodes([value for _, value in nest.stores])), starts
 
 
-def _entry(module: Module) -> None:
+def _entry(site: Site) -> None:
     """Denormals would slow a decaying filter a hundredfold, so they are flushed, as XLA does. The mode is restored."""
-    fn, target, body = Function(module), module.target, "call void @body(ptr %table)"
+    fn, target, body = Function(site.module), site.module.target, f"call void @{site.name}.body(ptr %table)"
     if target.is_x86:
         theirs, ours = fn.new("alloca i32"), fn.new("alloca i32")
         fn.do(fn.intrinsic("x86.sse.stmxcsr", "void", [("ptr", theirs)]))
@@ -245,4 +254,4 @@ def _entry(module: Module) -> None:
         fn.do(fn.intrinsic("aarch64.set.fpcr", "void", [("i64", theirs)]))
     else:
         fn.do(body)
-    fn.finish(f"void @{ENTRY}(ptr %table)")
+    fn.finish(f"{'internal ' if site.is_internal else ''}void @{site.name}(ptr %table)")

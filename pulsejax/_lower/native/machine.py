@@ -30,7 +30,8 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_asmprinters()
     # The vectors are explicit, and LLVM would otherwise split 512-bit ones on some processors.
     features = f"{target.features},-prefer-256-bit" if target.vector_bytes == 64 else target.features
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, 2, "pic", "small")
+    relocation = "static" if target.is_wasm else "pic"  # a WebAssembly module is placed by its linker
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, 2, relocation, "small")
 
 
 def object_code(text: str, target: Target) -> bytes:

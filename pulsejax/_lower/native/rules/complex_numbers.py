@@ -49,6 +49,6 @@ def _convert(b: Builder, eqn: Eqn, x: Parts) -> list[Parts]:
 @rule(COMPLEX, POINTWISE)
 def _pointwise(b: Builder, eqn: Eqn, *args: Parts) -> list[Parts]:
     dtype = args[0][0].dtype
-    if eqn.name in ("exp", "log", "pow") and not supports("sin", dtype):
+    if eqn.name in ("exp", "expm1", "log", "pow") and not supports("sin", dtype):
         raise Unsupported(f"{eqn.name} on {eqn.inputs[0].dtype}", eqn)
     return [b.map_all(formula(eqn), *flat(with_imaginary(tuple(b.convert(part, dtype) for part in x)) for x in args))]

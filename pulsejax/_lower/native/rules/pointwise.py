@@ -1,6 +1,7 @@
 """Primitives that work element by element."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from pulsejax._trace.graph import Eqn
 
 
 @rule(REAL, pointwise.NAMES)
-def _operation(b: Builder, eqn: Eqn, *args: View) -> View:
+def _operation(b: Builder, eqn: Eqn, *args: View) -> Sequence[View]:
     if not arithmetic.supports(eqn.name, args[0].dtype):
         raise Unsupported(f"{eqn.name} on {args[0].dtype}", eqn)
-    return b.map(functools.partial(pointwise.formula, eqn), *args)
+    return b.map_all(functools.partial(pointwise.formula, eqn), *args)
 
 
 @rule(REAL, "convert_element_type")

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from pulsejax._define.arrays import Array
-from pulsejax._errors import PulsifyError, Reason
+from pulsejax._errors import PulsifyError
 from pulsejax._runtime import archive
+from pulsejax._runtime.exports import contract
 from pulsejax._runtime.limits import brief
 from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.sketch import on_host
@@ -20,13 +21,7 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 def export(path: archive.Path, planned: Planned, originals: Sequence[Array], platform: str) -> None:
     if not isinstance(platform, str) or platform not in _PLATFORMS:
         raise PulsifyError(f"platform must be one of {', '.join(_PLATFORMS)}, not {brief(platform)}.")
-    planned.check_exportable()
-    if planned.calls_back:
-        raise PulsifyError(
-            "this model calls back into Python, which an exported program cannot do.",
-            Reason.EFFECT,
-            advice="Remove the callback or the debug print, or serve the model with model.stream().",
-        )
+    contract.check_exportable(planned)
     program, plan, ports = planned.program(platform), planned.plan, planned.signature.ports
     prepared = program.prepare(originals)
     count, (state, tree) = len(prepared), jax.tree.flatten(planned.state_types)
@@ -49,8 +44,7 @@ def export(path: archive.Path, planned: Planned, originals: Sequence[Array], pla
     def end(weights: list[Array], state: list[Array], chunks: list[Array], length: Any) -> tuple[Any, ...]:
         before, rest = jax.tree.unflatten(tree, state), planned.units(length)
         after, results = program.end(typed(weights), before, chunks, rest, guarded=False)
-        # Counted from this step, so that they are right however long the stream was.
-        owed = [None if out.axis is None else out.owed(before.clock, rest, plan.pulse) for out in planned.outputs]
+        owed = [None if out.axis is None else planned.owed(out, before.clock, rest) for out in planned.outputs]
         return results, owed, after.flags
 
     calls: dict[Any, list[Any]] = {
@@ -66,12 +60,6 @@ def export(path: archive.Path, planned: Planned, originals: Sequence[Array], pla
         "kind": "pulsejax exported model",
         "platform": platform,
         "weights": len(weights),
-        "in_axes": [port.axis for port in ports],
-        "pulse": [port.unit * plan.pulse for port in ports],
-        "out_axes": [out.axis for out in planned.outputs],
-        "out_pulse": [out.rate for out in planned.outputs],
-        "delay": [out.delay for out in planned.outputs],
-        "min_length": plan.domain.shortest * planned.unit,
-        "max_length": planned.max_length,
+        **contract.rates(planned),
     }
     archive.write(path, about, arrays | {f"weight_{k}": x for k, x in enumerate(weights)})
