@@ -1,4 +1,7 @@
-"""Run functions on the native compiler between guard pages, and draw random ones: native_graphs.py START STOP."""
+"""Run functions on the native compiler between guard pages, and draw random ones for both back ends.
+
+python tests/native_graphs.py START STOP
+"""
 
 import ctypes
 import mmap
@@ -8,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from onnx_graphs import in_onnx
 
 from pulsejax._lower.native import executable, machine
 from pulsejax._lower.native.target import Target
@@ -53,10 +57,10 @@ def native(fn, *args, updates=0, target=None):
     return runs[0]
 
 
-def assert_matches(fn, *args, tolerance=1e-5, **options):
+def assert_matches(fn, *args, tolerance=1e-5, run=native, **options):
     with jax.default_device(jax.devices("cpu")[0]):  # a GPU orders NaN in its own way
         expected = jax.tree.leaves(jax.jit(fn)(*args))
-    for k, (found, wanted) in enumerate(zip(native(fn, *args, **options), map(np.asarray, expected), strict=True)):
+    for k, (found, wanted) in enumerate(zip(run(fn, *args, **options), map(np.asarray, expected), strict=True)):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), f"output {k}"
         if wanted.dtype.kind in "biu":
             np.testing.assert_array_equal(found, wanted, f"output {k}")
@@ -210,7 +214,7 @@ class Draw:
         return arrays
 
 
-def check_random(seed):
+def check_random(seed, run=native):
     draw = Draw(seed)
     shapes = [[draw.size() for _ in range(draw.number(1, 3))] for _ in range(2)]
     inputs = [draw.weights(*shape) for shape in (shapes[0], *shapes)]
@@ -223,14 +227,15 @@ def check_random(seed):
         return *states, draw.pick(arrays), *arrays[-2:]
 
     indices = draw.rng.integers(-3, 12, 7, np.int32)
-    assert_matches(fn, *inputs, indices, tolerance=1e-4, updates=2, target=TARGETS[seed % len(TARGETS)])
+    assert_matches(fn, *inputs, indices, tolerance=1e-4, run=run, updates=2, target=TARGETS[seed % len(TARGETS)])
 
 
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
-        try:
-            check_random(seed)
-        except Exception as error:
-            print(f"seed {seed}: {error!r:.300}", flush=True)
+        for run in native, in_onnx:
+            try:
+                check_random(seed, run)
+            except Exception as error:
+                print(f"seed {seed}, {run.__name__}: {error!r:.300}", flush=True)
         jax.clear_caches()
     print("done")

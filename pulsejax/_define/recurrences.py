@@ -127,16 +127,17 @@ def _scan(kind: Scan, carry: Carry, real: Array, operands: Sequence[Array]) -> t
     outside = [*body.inputs[: kind.consts], *body.inputs[framed:]]
     plain = [eqn for eqn in body.eqns if eqn.name in _BATCHED]
     early = [eqn.outputs[0] for eqn in follows_from(outside, plain) if eqn.name == "dot_general"]
-    if early and len(real) > 1:
+    is_whole = kind.stays_whole and isinstance(real, np.ndarray) and bool(real.all())
+    if early and len(real) > 1 and not is_whole:
         before = subgraph(outside, body.eqns, early)
         xs = [*xs, *jax.vmap(lambda *frame: Runner().graph(before, [*consts, *frame]), axis_size=len(real))(*xs)]
         body = subgraph([*body.inputs, *early], body.eqns, body.outputs)
-    *ys, carry = _scan_frames(body, consts, tuple(map(_restored, carry, first)), xs, real)
+    *ys, carry = _scan_frames(body, consts, tuple(map(_restored, carry, first)), xs, real, is_whole)
     return (*ys, as_stored(carry))
 
 
 def _scan_frames(
-    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array
+    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array, is_whole: bool
 ) -> tuple[Any, ...]:
     all_real = isinstance(real, np.ndarray) and real.all()
 
@@ -156,7 +157,7 @@ def _scan_frames(
     is_in_place = any(v.eqn and v.eqn.name == "dynamic_update_slice" for v in body.outputs[: len(carry)])
     step = advance if all_real else skipping if is_in_place else selecting
     frames = None if all_real else real, list(xs)
-    if len(real) == 1:
+    if len(real) == 1 and not is_whole:
         carry, ys = step(carry, jax.tree.map(lambda x: x[0], frames))
         return (*(jnp.expand_dims(y, 0) for y in ys), carry)
     carry, ys = lax.scan(step, carry, frames, len(real))

@@ -199,6 +199,7 @@ class Scan:
     consts: int
     carries: int
     starts_at_zero: bool
+    stays_whole: bool = False  # as one loop over the body as it is, for a back end that has an operator for it
 
 
 @dataclasses.dataclass(frozen=True)

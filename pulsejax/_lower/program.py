@@ -18,6 +18,7 @@ from pulsejax._ir.steps import Flag, Kept, Key, Read, Step, Store, Tick, Written
 from pulsejax._ir.values import Value, ancestors
 from pulsejax._lower import hoisting
 from pulsejax._lower.attention import nest_attention
+from pulsejax._lower.onnx.cells import with_whole_cells
 from pulsejax._lower.rings import MOST_PULSES, choose_rings, with_rings
 from pulsejax._lower.xla import filters, forms, tuning
 from pulsejax._lower.xla.evaluate import Evaluator
@@ -84,6 +85,8 @@ class Program:
                 verify_tiles(self.plan, tick, step.tiles)
             step = nest_attention(self.plan, step)
             tiles = rewritten(step.tiles, functools.partial(tuning.rewrite, tuning=self._tuning))
+            if self.platform == "onnx":
+                tiles = with_whole_cells(tiles)
             if on_rings:
                 tiles = dict(filters.with_memories(with_rings(tiles, self.rings), list(self.memories)))
             self._steps[tick, on_rings] = step._replace(tiles=tiles)

@@ -36,7 +36,7 @@ class Trial:
     def __init__(self, program, offline, engine=None):
         self.program, self.offline, self.engine = program, offline, engine
         self.unexported = []
-        if engine == "exports":
+        if engine == "exports" and program.interface != "late clock":
             program.interface, program.checks_dependence = "stream", False
         self.is_gradient = program.interface.startswith("grad")
         self.reference = jax.grad(lambda *args: _loss(offline(*args)), (0, 1)) if self.is_gradient else offline

@@ -1,6 +1,7 @@
 """Tensors, the nodes that make them, and the operators that only move elements.
 
-Runtimes have few kernels for narrow types, so each dtype is carried in a wider one that holds it exactly.
+Runtimes have few kernels for narrow types, so each dtype is carried in a wider one that holds it exactly. A node
+costs about a microsecond whatever it does, so nodes leave out the axes of size 1, and most reshapes then cancel.
 """
 
 from __future__ import annotations
@@ -72,16 +73,22 @@ def blank(dtype: np.dtype, shape: Sequence[int]) -> Tensor:
     return Tensor(dtype, tuple(shape), carrier(dtype))
 
 
+def long_axes(shape: Sequence[int], *others: int) -> list[int]:
+    return [axis for axis, n in enumerate(shape) if n != 1 or axis in others]
+
+
 class Builder:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
+        # If this is a list, a rule may assume that some tensors are finite, and adds them to it.
+        self.assumed_finite: list[Tensor] | None = None
 
     @contextlib.contextmanager
     def block(self, inputs: Sequence[Tensor] = ()) -> Iterator[Block]:
-        outer, block = self._nodes, Block(list(inputs))
-        self._nodes = block.nodes
+        outer, block = (self._nodes, self.assumed_finite), Block(list(inputs))
+        self._nodes, self.assumed_finite = block.nodes, None
         yield block
-        self._nodes = outer
+        self._nodes, self.assumed_finite = outer
 
     def node(self, op: str, inputs: Sequence[Any], outputs: Sequence[Tensor], **attributes: Any) -> list[Tensor]:
         """An input that is no tensor is a list of integers, or None if it is left out."""
@@ -121,15 +128,22 @@ class Builder:
         x = x.before("Reshape")
         return x if x.shape == tuple(shape) else self.op("Reshape", [x, shape], shape)
 
+    def only(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """Without its other axes, which have size 1."""
+        return self.reshape(x, [x.shape[axis] for axis in axes])
+
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         shape, moved = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] != 1]
         if x.values is not None:
             return self.constant(x.values.transpose(order)).as_type(x.dtype)
         if moved == sorted(moved):
             return self.reshape(x, shape)
+        x, perm = self.only(x, sorted(moved)), [sorted(moved).index(axis) for axis in moved]
         if x.node and x.node.op == "Transpose":
-            return self.transpose(x.before("Transpose"), [x.node.attributes["perm"][axis] for axis in order])
-        return self.op("Transpose", [x], shape, perm=list(order))
+            y = self.transpose(x.before("Transpose"), [x.node.attributes["perm"][axis] for axis in perm])
+        else:
+            y = self.op("Transpose", [x], [x.shape[axis] for axis in perm], perm=perm)
+        return self.reshape(y, shape)
 
     def move(self, x: Tensor, axis: int, place: int) -> Tensor:
         order = list(range(len(x.shape)))
@@ -152,20 +166,31 @@ class Builder:
         if not ranges:
             return x
         shape = [len(ranges[axis]) if axis in ranges else n for axis, n in enumerate(x.shape)]
-        bounds = [(r.start, r.stop if r.stop >= 0 else -(2**62), axis, r.step) for axis, r in ranges.items()]
-        return self.op("Slice", [x, *zip(*bounds, strict=True)], shape)
+        kept = long_axes(x.shape, *ranges)
+        bounds = [(r.start, r.stop if r.stop >= 0 else -(2**62), kept.index(a), r.step) for a, r in ranges.items()]
+        y = self.op("Slice", [self.only(x, kept), *zip(*bounds, strict=True)], [shape[axis] for axis in kept])
+        return self.reshape(y, shape)
 
     def at(self, x: Tensor, axis: int, index: int) -> Tensor:
         return self.reshape(self.slice(x, {axis: range(index, index + 1)}), x.shape[:axis] + x.shape[axis + 1 :])
 
     def split(self, x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
-        parts = [blank(x.dtype, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in sizes]
-        return self.node("Split", [x, sizes], parts, axis=axis) if len(parts) > 1 else [x]
+        if len(sizes) == 1:
+            return [x]
+        kept, shapes = long_axes(x.shape, axis), [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in sizes]
+        parts = [blank(x.dtype, [shape[a] for a in kept]) for shape in shapes]
+        return list(
+            map(self.reshape, self.node("Split", [self.only(x, kept), sizes], parts, axis=kept.index(axis)), shapes)
+        )
 
     def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         parts, shape = [x for x in parts if x.shape[axis]], list(parts[0].shape)
         shape[axis] = sum(x.shape[axis] for x in parts)
-        return self.op("Concat", parts, shape, axis=axis) if len(parts) > 1 else parts[0]
+        if len(parts) == 1:
+            return parts[0]
+        kept = long_axes(shape, axis)
+        y = self.op("Concat", [self.only(x, kept) for x in parts], [shape[a] for a in kept], axis=kept.index(axis))
+        return self.reshape(y, shape)
 
     def take(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         return self.op("Gather", [x, index], (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), axis=axis)
@@ -190,4 +215,8 @@ class Builder:
 
     def _padded(self, x: Tensor, fill: Tensor, edges: Sequence[tuple[int, int]]) -> Tensor:
         shape = tuple(n + sum(edge) for n, edge in zip(x.shape, edges, strict=True))
-        return x if shape == x.shape else self.op("Pad", [x, np.transpose(edges).ravel(), fill], shape)
+        if shape == x.shape:
+            return x
+        kept = long_axes(shape)
+        y = self.op("Pad", [self.only(x, kept), np.transpose(edges)[:, kept].ravel(), fill], [shape[a] for a in kept])
+        return self.reshape(y, shape)

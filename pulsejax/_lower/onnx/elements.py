@@ -20,7 +20,7 @@ from pulsejax._lower.flat.expressions import (
     where,
 )
 from pulsejax._lower.flat.graphs import Unsupported
-from pulsejax._lower.onnx.builder import Builder, Tensor, carrier
+from pulsejax._lower.onnx.builder import Builder, Tensor, carrier, long_axes
 
 _UINT64 = np.dtype("uint64")
 _SHARED = {
@@ -88,8 +88,18 @@ def _from_bits(bits: Expr) -> Expr:
 def map_all(b: Builder, fn: Callable[..., Sequence[Expr]], *xs: Tensor) -> tuple[Tensor, ...]:
     """`fn` of each element."""
     shape, evaluator = np.broadcast_shapes(*(x.shape for x in xs)), _Evaluator(b)
-    results = fn(*(_operand(x.before("Expand")) for x in xs))
-    return tuple(b.broadcast(evaluator.tensor(y), shape) for y in results)
+    kept = long_axes(shape)
+
+    def operand(x: Tensor) -> Expr:
+        x = x.before("Expand")
+        if x.values is not None and x.size == 1:
+            return Const(x.dtype, x.values.item())
+        sizes = (1,) * (len(shape) - len(x.shape)) + x.shape
+        return b.reshape(x, [sizes[axis] for axis in kept] if x.size > 1 else ())
+
+    return tuple(
+        b.broadcast(y, shape, kept[len(kept) - len(y.shape) :]) for y in map(evaluator.tensor, fn(*map(operand, xs)))
+    )
 
 
 def mapped(b: Builder, fn: Callable[..., Expr], *xs: Tensor) -> Tensor:
@@ -106,10 +116,6 @@ def converted(b: Builder, x: Tensor, dtype: np.dtype) -> Tensor:
     if x.values is not None and np.can_cast(x.dtype, dtype):
         return b.constant(x.values.astype(dtype))
     return mapped(b, lambda x: x.to(dtype), x)
-
-
-def _operand(x: Tensor) -> Expr:
-    return Const(x.dtype, x.values.item()) if x.values is not None and x.size == 1 else x
 
 
 class _Evaluator:
@@ -149,6 +155,8 @@ class _Evaluator:
             if op in _OF_BOOLEANS:
                 return self._op(_OF_BOOLEANS[op], BOOL, args)
             return apply(op, *(x.to(INT32) for x in args)).to(dtype)
+        if op == "ne" and args[0] is args[1] and is_float(source):
+            return self._op("IsNaN", BOOL, args[:1])
         if op == "ne":
             return ~args[0].eq(args[1])
         result = self._of_floats(op, dtype, args) if is_float(source) else self._of_integers(op, dtype, args)

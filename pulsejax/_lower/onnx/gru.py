@@ -107,8 +107,7 @@ def _weights(cell: _Cell) -> Weights | None:
     with jax.core.eval_context(), jax.default_matmul_precision("highest"):
         matches = jax.device_get(jax.jit(lambda: [cell.match(is_reset_first) for is_reset_first in (False, True)])())
     for (w, fits), sign in itertools.product(matches, (1, -1)):
-        # A zero may be a product that the body does not have, and would turn an infinite input into NaN.
-        if fits[0 if sign == 1 else 1] and w.of_input.all():
+        if fits[0 if sign == 1 else 1]:
             signs = np.repeat(np.array([sign, 1, 1], FLOAT32), cell.size)  # 1 - sigmoid(x) is sigmoid(-x)
             return Weights(*(signs * x for x in w))
     return None
@@ -116,13 +115,17 @@ def _weights(cell: _Cell) -> Weights | None:
 
 def as_operator(b: Builder, eqn: Eqn, args: Sequence[Value]) -> list[Value] | None:
     """The scan's results, or None if it is no GRU."""
-    if (cell := _cell(eqn, args)) is None or (w := _weights(cell)) is None:
+    if b.assumed_finite is None or (cell := _cell(eqn, args)) is None or (w := _weights(cell)) is None:
         return None
     length, rows, (h,), (x,) = eqn.params["length"], math.prod(cell.rows), parts(b, args[-2]), parts(b, args[-1])
+    b.assumed_finite += [
+        y.before("Reshape") for y in (h, x) if y.values is None
+    ]  # ONNX Runtime's turns NaN into a number
     arrays = w.of_input.T, w.of_state.T, np.concatenate([w.bias, w.reset_bias])
     inputs: list[Tensor | None] = [b.reshape(x, (length, rows, cell.depth)), *(b.constant(y[None]) for y in arrays)]
     inputs += [None, b.reshape(h, (1, rows, cell.size))]
     outputs = [blank(FLOAT32, (length, 1, rows, cell.size)), blank(FLOAT32, (1, rows, cell.size))]
     direction = "reverse" if eqn.params["reverse"] else "forward"
     every, last = b.node("GRU", inputs, outputs, hidden_size=cell.size, direction=direction, linear_before_reset=1)
-    return [(b.reshape(last, h.shape),), *[(b.reshape(every, (length, *h.shape)),)] * (len(eqn.outputs) - 1)]
+    states = b.reshape(last if length == 1 else every, (length, *h.shape))
+    return [(b.reshape(last, h.shape),), *[(states,)] * (len(eqn.outputs) - 1)]

@@ -52,7 +52,7 @@ def translate(b: Builder, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
 
 def call(b: Builder, fn: Callable[..., Sequence[Any]], *xs: Tensor) -> list[Tensor]:
     """A function of real arrays, written in JAX."""
-    return flat(b, translate(b, graph_of(fn, xs), [(x,) if x.values is None else x.values for x in xs]))
+    return flat(b, translate(b, graph_of(fn, xs), [(x,) for x in xs]))
 
 
 def _results(b: Builder, eqn: Eqn, args: list[Value]) -> Sequence[Value]:

@@ -23,7 +23,7 @@ from pulsejax._lower.flat.graphs import ArrayType, Unsupported, graph_of, is_sup
 from pulsejax._lower.onnx import protos
 from pulsejax._lower.onnx.builder import ANY_SIZE, INT64, Builder, Tensor, blank, carrier
 from pulsejax._lower.onnx.elements import applied, converted, mapped
-from pulsejax._lower.onnx.rules.control import either
+from pulsejax._lower.onnx.rules.control import either, hopefully
 from pulsejax._lower.onnx.translate import Value, flat, parts, translate
 from pulsejax._lower.program import State
 from pulsejax._runtime import archive
@@ -107,7 +107,7 @@ class _Graph:
             )
             for other in others:
                 is_step = applied(b, "and", is_step, other)
-            block.outputs = either(b, is_step, self._step, lambda: self._end(counts))
+            block.outputs = either(b, is_step, lambda: hopefully(b, self._step), lambda: self._end(counts))
         names = [f"output_{k}" for k in range(len(planned.outputs))]
         names += [*(f"next_{x.name}" for x in self._packing.inputs), "flags"]
         about = contract.rates(planned) | {"flags": {flag.name: flag.value for flag in Flag}}

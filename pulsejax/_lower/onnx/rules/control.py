@@ -43,6 +43,17 @@ def either(b: Builder, test: Tensor, *branches: Callable[[], list[Tensor]]) -> l
     return b.node("If", [test], results, then_branch=blocks[0], else_branch=blocks[1])
 
 
+def hopefully(b: Builder, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """With operators that are right only on finite numbers, and again without them if the run meets another."""
+    assumed: list[Tensor] = []
+    b.assumed_finite = assumed
+    results, b.assumed_finite = compute(), None
+    if not assumed:
+        return results
+    squares = [b.op("ReduceSumSquare", [x], (), keepdims=0) for x in assumed]
+    return either(b, mapped(b, lambda total: total < np.inf, b.op("Sum", squares, ())), lambda: results, compute)
+
+
 @rule(GENERAL, "custom_jvp_call custom_vjp_call")
 def _call(b: Builder, eqn: Eqn, *args: Value) -> list[Value]:
     return translate(b, eqn.params["call_jaxpr"], args)
@@ -71,16 +82,20 @@ def _scan(b: Builder, eqn: Eqn, *args: Value) -> Sequence[Value]:
         return [*starts, *_blanks(eqn.outputs[len(starts) :])]
     if (recognised := gru.as_operator(b, eqn, args)) is not None:
         return recognised
+    if length == 1:
+        results = translate(b, body, [*consts, *starts, *(tuple(b.at(x, 0, 0) for x in parts(b, row)) for row in xs)])
+        ys = [tuple(b.reshape(y, (1, *y.shape)) for y in parts(b, row)) for row in results[len(starts) :]]
+        return [*results[: len(starts)], *ys]
     _, carry, rows = map(_blanks, scan_parts(eqn, body.inputs))
     counter = [] if xs else [b.constant(np.arange(length))]  # Scan needs an input to count its rounds by
     with b.block([*flat(b, [*carry, *rows]), *(blank(x.dtype, ()) for x in counter)]) as block:
         block.outputs = flat(b, translate(b, body, [*consts, *carry, *rows]))
-    scanned, results, direction = [*flat(b, xs), *counter], _blanks(eqn.outputs), [int(eqn.params["reverse"])]
+    scanned, made, direction = [*flat(b, xs), *counter], _blanks(eqn.outputs), [int(eqn.params["reverse"])]
     options = {"num_scan_inputs": len(scanned), "scan_input_directions": direction * len(scanned)}
-    if ys := flat(b, results[len(starts) :]):
-        options["scan_output_directions"] = direction * len(ys)
-    b.node("Scan", [*flat(b, starts), *scanned], flat(b, results), body=block, **options)
-    return results
+    if stacked := flat(b, made[len(starts) :]):
+        options["scan_output_directions"] = direction * len(stacked)
+    b.node("Scan", [*flat(b, starts), *scanned], flat(b, made), body=block, **options)
+    return made
 
 
 @rule(GENERAL, "while")

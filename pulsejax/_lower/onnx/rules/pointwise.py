@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pulsejax._lower.flat import pointwise
 from pulsejax._lower.flat.expressions import FLOAT32
 from pulsejax._lower.flat.graphs import Unsupported, rule
-from pulsejax._lower.onnx.builder import Builder, Tensor
+from pulsejax._lower.onnx.builder import Builder, Tensor, long_axes
 from pulsejax._lower.onnx.elements import converted, map_all, mapped
 from pulsejax._lower.onnx.translate import REAL
 from pulsejax._trace.graph import Eqn
@@ -14,8 +14,10 @@ from pulsejax._trace.graph import Eqn
 
 @rule(REAL, pointwise.NAMES)
 def _operation(b: Builder, eqn: Eqn, *args: Tensor) -> Tensor | Sequence[Tensor]:
-    if eqn.name == "select_n" and len(args) == 3 and (slope := _leak(*args)):
-        return b.op("PRelu", [args[2], slope], args[2].shape)
+    if eqn.name == "select_n" and len(args) == 3 and args[0].shape == args[2].shape:
+        test, scaled, x = (b.only(y, long_axes(y.shape)) for y in args)
+        if slope := _leak(test, scaled, x):
+            return b.reshape(b.op("PRelu", [x, slope], x.shape), args[2].shape)
     return map_all(b, functools.partial(pointwise.formula, eqn), *args)
 
 

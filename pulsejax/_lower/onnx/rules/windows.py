@@ -10,7 +10,7 @@ from jax import lax
 
 from pulsejax._lower.flat.expressions import BOOL, FLOAT32, INT32, identity, is_float, where
 from pulsejax._lower.flat.graphs import MONOIDS, ArrayType, Unsupported, part_dtype, rule, shape_of, sum_dtype
-from pulsejax._lower.onnx.builder import Builder, Tensor, carrier
+from pulsejax._lower.onnx.builder import Builder, Tensor, carrier, long_axes
 from pulsejax._lower.onnx.elements import applied, converted, mapped
 from pulsejax._lower.onnx.translate import REAL, call
 from pulsejax._trace.graph import Eqn
@@ -38,11 +38,14 @@ def reduced(b: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         raise Unsupported(f"reduce_{op} on {x.dtype}")
     if op in ("add", "mul") and x.dtype.kind in "iu":
         return _wrapping(b, op, x, axes)
-    total = b.op(_REDUCTIONS[_OF_BOOLEANS.get(op, op)], [widened(b, x), axes], shape, keepdims=0)
+    kept = long_axes(x.shape)
+    inputs = [b.only(widened(b, x), kept), [k for k, axis in enumerate(kept) if axis in axes]]
+    total = b.op(_REDUCTIONS[_OF_BOOLEANS.get(op, op)], inputs, [n for n in shape if n != 1], keepdims=0)
+    total = b.reshape(total, shape)
     if op == "xor":
         total = mapped(b, lambda count: count & 1, total)
     if op in ("max", "min") and is_float(x.dtype):  # a runtime may pass over NaN
-        has_nan = reduced(b, "or", b.op("IsNaN", [x], x.shape, BOOL), axes)
+        has_nan = reduced(b, "or", mapped(b, lambda x: x.ne(x), x), axes)
         total = mapped(b, lambda has_nan, total: where(has_nan, np.nan, total), has_nan, total)
     return converted(b, total, x.dtype)
 
@@ -94,10 +97,10 @@ def _pooled(b: Builder, eqn: Eqn, op: str, x: Tensor, fill: Tensor) -> Tensor:
 
 
 def _running(b: Builder, name: str, x: Tensor, axis: int, is_reversed: bool) -> Tensor:
-    wide = widened(b, x)
     if name == "cumsum":
-        y = b.op("CumSum", [wide, axis], x.shape, reverse=int(is_reversed))
+        y = b.op("CumSum", [widened(b, x), axis], x.shape, reverse=int(is_reversed))
     else:
+        wide = widened(b, x) if is_float(x.dtype) else x
         (y,) = call(b, lambda x: [lax.associative_scan(_CUMULATIVE[name], x, is_reversed, axis)], wide)
     return converted(b, y, x.dtype)
 
@@ -108,7 +111,12 @@ def _cumulative(b: Builder, eqn: Eqn, x: Tensor) -> Tensor:
 
 
 def matmul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    return b.op("MatMul", [x, y], (*x.shape[:-1], y.shape[-1]))
+    """`y` is one matrix, or has the batch axes of `x`."""
+    shape = (*x.shape[:-1], y.shape[-1])
+    kept = long_axes(x.shape, len(shape) - 1)
+    if y.size == math.prod(y.shape[-2:]):
+        x, y = b.only(x, kept), b.reshape(y, y.shape[-2:])
+    return b.reshape(b.op("MatMul", [x, y], (*x.shape[:-1], y.shape[-1])), shape)
 
 
 def _factors(b: Builder, eqn: Eqn, *factors: Tensor) -> list[Tensor]:
@@ -144,21 +152,30 @@ def _convolve(b: Builder, eqn: Eqn, *factors: Tensor) -> Tensor:
     if p["batch_group_count"] != 1:
         raise Unsupported("a convolution with batch groups")
     x_order, kernel_order, out_order = p["dimension_numbers"]
-    x, kernel = b.transpose(x, x_order), b.transpose(kernel, kernel_order)
-    shape, groups = [shape_of(eqn.outputs[0])[axis] for axis in out_order], p["feature_group_count"]
-    crops = [(min(lo, 0), min(hi, 0), n - 1) for (lo, hi), n in zip(p["padding"], p["lhs_dilation"], strict=True)]
-    pads = np.maximum(np.reshape(p["padding"], (-1, 2)), 0).T.ravel().tolist()
-    is_product = groups == 1 and math.prod((*kernel.shape[2:], *p["window_strides"])) == 1 and not any(pads)
+    shape = [shape_of(eqn.outputs[0])[axis] for axis in out_order]
+    y = _convolved(b, eqn, b.transpose(x, x_order), b.transpose(kernel, kernel_order), shape)
+    return converted(b, b.transpose(y, np.argsort(out_order).tolist()), part_dtype(eqn.outputs[0].dtype))
+
+
+def _convolved(b: Builder, eqn: Eqn, x: Tensor, kernel: Tensor, shape: Sequence[int]) -> Tensor:
+    """The batch and the channels come first."""
+    p, taps = eqn.params, kernel.shape[2:]
+    groups, strides, spreads = p["feature_group_count"], list(p["window_strides"]), list(p["lhs_dilation"])
+    edges, dilations = np.reshape(p["padding"], (-1, 2)).T, list(p["rhs_dilation"])
+    is_product = groups == 1 and math.prod([*taps, *strides]) == 1
     if x.dtype != FLOAT32 and not is_product:
         raise Unsupported(f"a convolution in {x.dtype}")
-    zero = b.full(ArrayType((), x.dtype), 0)
-    if any(lo * hi < 0 for lo, hi in p["padding"]):  # a crop may reach into the padding of the other side
-        crops, pads = [(*edges, crop[2]) for edges, crop in zip(p["padding"], crops, strict=True)], [0] * len(pads)
-    x = b.pad(x, zero, [(0, 0, 0), (0, 0, 0), *crops])
+    crops = (np.array(taps) - 1) * dilations - edges
+    if not is_product and max(spreads) > 1 and max(strides) == 1 and (crops >= 0).all() and kernel.values is not None:
+        grouped = np.flip(kernel.values, tuple(range(2, len(shape)))).reshape(groups, -1, *kernel.shape[1:])
+        inputs = [x, b.constant(grouped.swapaxes(1, 2).reshape(x.shape[1], -1, *taps))]
+        pads = crops.ravel().tolist()
+        return b.op("ConvTranspose", inputs, shape, group=groups, strides=spreads, dilations=dilations, pads=pads)
+    own = edges if not is_product and (edges >= 0).all() else np.zeros_like(edges)
+    config = [(lo, hi, n - 1) for (lo, hi), n in zip((edges - own).T.tolist(), spreads, strict=True)]
+    x = b.pad(x, b.full(ArrayType((), x.dtype), 0), [(0, 0, 0), (0, 0, 0), *config])
     if is_product:
         matrix = b.transpose(b.reshape(kernel, kernel.shape[:2]), [1, 0])
-        y = b.move(matmul(b, b.move(x, 1, -1), matrix), -1, 1)
-    else:
-        options = {"strides": list(p["window_strides"]), "dilations": list(p["rhs_dilation"]), "pads": pads}
-        y = b.op("Conv", [x, kernel], shape, group=groups, **options)
-    return converted(b, b.transpose(y, np.argsort(out_order).tolist()), part_dtype(eqn.outputs[0].dtype))
+        return b.move(matmul(b, b.move(x, 1, -1), matrix), -1, 1)
+    pads = own.ravel().tolist()
+    return b.op("Conv", [x, kernel], shape, group=groups, strides=strides, dilations=dilations, pads=pads)
