@@ -140,6 +140,14 @@ def test_no_index_reaches_outside_an_array(run):
     assert_on(run, fn, noise(5, 9), np.array([-(2**31), -6, -1, 2**31 - 1, 0, 4, 5, 9], np.int32))
 
 
+def test_zeros_keep_their_signs(run):
+    def fn(x, y):
+        chosen = jnp.where(y > 0, x, y), jnp.where(y > 0, x, 3), jax.nn.leaky_relu(x), jnp.where(x > 0, x, -2 * x)
+        return [1 / z for z in (*chosen, lax.round(x), jnp.round(x), -x, jnp.pad(x, 1), jnp.sort(x), x[::-1])]
+
+    assert_on(run, fn, *pairs(np.array([0, -0.0, 0.25, -0.25], np.float32)))
+
+
 def test_random_numbers_have_the_same_bits(run):
     words = np.random.default_rng(0).integers(0, 2**32, (4, 50), np.uint32)
     words[2, :6] = np.array([0, -0.0, np.inf, -np.inf, 1e-37, -3e38], np.float32).view(np.uint32)

@@ -85,6 +85,11 @@ def _from_bits(bits: Expr) -> Expr:
     return where(bits >= 2**31, -size, size)
 
 
+def _has_no_minus_zero(x: Expr) -> bool:
+    values = np.asarray(x.value) if isinstance(x, Const) else x.values if isinstance(x, Tensor) else None
+    return values is not None and not np.signbit(values[values == 0].astype(FLOAT32)).any()
+
+
 def map_all(b: Builder, fn: Callable[..., Sequence[Expr]], *xs: Tensor) -> tuple[Tensor, ...]:
     """`fn` of each element."""
     shape, evaluator = np.broadcast_shapes(*(x.shape for x in xs)), _Evaluator(b)
@@ -198,7 +203,13 @@ class _Evaluator:
             return yes if test.value else no
         if yes.dtype == BOOL:
             return (test & yes) | (~test & no)
-        return self._op("Where", yes.dtype, [test, yes, no])
+        if not is_float(yes.dtype) or _has_no_minus_zero(yes):
+            return self._op("Where", yes.dtype, [test, yes, no])
+        # ONNX Runtime's Where drops the sign of a zero in its first choice, and would fold a Not back into it.
+        opposite, one = test ^ True, Const(yes.dtype, 1)
+        if _has_no_minus_zero(no):
+            return where(opposite, no, yes)
+        return self._op("Mul", yes.dtype, [where(test, one, no), where(opposite, one, yes)])
 
     def _converted(self, op: str, x: Expr, dtype: np.dtype) -> Expr:
         if x.dtype == dtype:

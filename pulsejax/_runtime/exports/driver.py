@@ -123,7 +123,13 @@ class _Entry:
         fn.do(f"store i64 {op('add', done, count)}, ptr {taken}")
         self._write(fn.new(f"select i1 {is_short}, i64 {op('add', waiting, count)}, i64 0"), layout.waiting)
         self._return_if(is_short, 0)
-        fn.do(f"call void {fn.new(f'select i1 {is_backlog}, ptr @step.{layout.width}, ptr @step.1')}(ptr %s)")
+        fn.do(f"br i1 {is_backlog}, label %wide, label %narrow")
+        for label, width in ("wide", layout.width), ("narrow", 1):
+            fn.enter(label)
+            fn.do(f"call void @step.{width}(ptr %s)")
+            fn.do("br label %stepped")
+
+        fn.enter("stepped")
         self._return_flags(layout.flags)
         self._emit(is_end=False)
         fn.do("br label %next")

@@ -77,7 +77,7 @@ class _Library:
         self._functions = Functions(planned)
         self._builds, self._stock = Builds(self._functions, arguments(originals)), Stock(originals)
         self._memory, self._region, self._packed = Region(), Region(), Weights()
-        self._constants: dict[int, np.ndarray] = {}
+        self._constants: dict[bytes, tuple[int, np.ndarray]] = {}
 
     def _chunks(self, width: int) -> list[ArrayType]:
         plan, ports = self._planned.plan, self._planned.signature.ports
@@ -187,8 +187,8 @@ class _Library:
 
     def _constant(self, array: np.ndarray) -> int:
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        offset = self._region.offset(hashlib.sha256(content.data).digest(), content.size)
-        self._constants[offset] = content
+        offset = self._region.offset(digest := hashlib.sha256(content.data).digest(), content.size)
+        self._constants[digest] = offset, content
         return offset
 
     def _starts(self, held: Sequence[int], controls: Sequence[int]) -> list[Start]:
@@ -225,7 +225,7 @@ class _Library:
         )
         code = bytearray(machine.object_code(self._module.text(), self._module.target))
         start = code.index(mark.encode())
-        for offset, content in self._constants.items():
+        for offset, content in self._constants.values():
             code[start + offset : start + offset + content.size] = content.data
         return code
 

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from pulsejax._lower.flat import pointwise
 from pulsejax._lower.flat.expressions import FLOAT32
 from pulsejax._lower.flat.graphs import Unsupported, rule
@@ -22,17 +24,16 @@ def _operation(b: Builder, eqn: Eqn, *args: Tensor) -> Tensor | Sequence[Tensor]
 
 
 def _leak(test: Tensor, scaled: Tensor, x: Tensor) -> Tensor | None:
-    """The slope, if this is `where(x > 0, x, slope * x)`. The two are the same at zero while the slope is finite."""
-    if not (test.node and scaled.node and scaled.node.op == "Mul" and x.dtype == FLOAT32):
-        return None
-    if test.node.op not in ("Greater", "GreaterOrEqual"):
+    """The slope, if this is `where(x > 0, x, slope * x)`. Only with a positive one does the side of zero not matter."""
+    if not (test.node and test.node.op in ("Greater", "GreaterOrEqual") and scaled.node and scaled.node.op == "Mul"):
         return None
     compared, zero = filter(None, test.node.inputs)
     others = [y for y in scaled.node.inputs if y and y.name != x.name]
-    is_sign = compared.name == x.name and zero.values is not None and not zero.values.any()
-    if is_sign and len(others) == 1 and others[0].values is not None and (abs(others[0].values) < 2.0**127).all():
-        return others[0]
-    return None
+    if x.dtype != FLOAT32 or compared.name != x.name or zero.values is None or zero.values.any() or len(others) != 1:
+        return None
+    slope = others[0].values
+    is_same = slope is not None and ((slope > 0) & (slope < np.inf)).all()
+    return others[0] if is_same else None
 
 
 @rule(REAL, "convert_element_type")
