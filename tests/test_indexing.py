@@ -127,3 +127,7 @@ def test_long_sums_do_not_drift():
 def test_statistics_of_the_first_frames_feed_the_stream():
     model = assert_streams(lambda x: (x - x[:6].mean(0)) / x[:6].std(0), X, pulse=4, lengths=[5, 6, 27])
     assert (model.delay, model.min_length) == (4, 6)
+
+
+def test_a_constant_is_added_at_fixed_frames():
+    assert_streams(lambda x: x.at[jnp.array([1, 2])].add(7), np.arange(24, dtype=np.int16), pulse=4, lengths=[6, 24])

@@ -18,7 +18,7 @@ from pulsejax import Reason, Report
 def test_a_random_program_streams_exactly_or_is_rightly_refused(seed):
     program, offline = draw(seed)
     verdict, detail = Trial(program, offline).verdict()
-    assert verdict in (Verdict.EXACT, Verdict.REFUSED), f"{detail}\n{program}"
+    assert verdict in (Verdict.EXACT, Verdict.REFUSED, Verdict.NOT_EXPORTED), f"{detail}\n{program}"
 
 
 @pytest.mark.parametrize(

@@ -75,3 +75,14 @@ def test_a_mask_leaves_frames_out_in_a_float_with_no_infinity():
         return jnp.where(is_real, jnp.exp(x - x.max()), 0).sum()
 
     assert_pushes_equal(fn, np.float32([1, -20, 1, 0, 1]).astype(jnp.float8_e4m3fn), np.arange(5) != 3)
+
+
+def test_a_centred_frame_that_overflows_a_narrow_float_raises():
+    def fn(x):
+        return (((x - x.max()) / abs(x).max()) ** 2).astype("float32").mean()
+
+    stream = assert_pushes_equal(fn, (100 * X).astype("float16"), tolerance=2e-3).stream()
+    stream.push(extreme := np.float16([6e4, -6e4, 1, 2, 3]))
+    assert np.isinf(fn(jnp.asarray(extreme)))
+    with pytest.raises(PulsifyError, match="overflows"):
+        stream.close()

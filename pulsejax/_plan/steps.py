@@ -57,8 +57,10 @@ class Tiler:
         """How to compute `key`; None for what a step is given: constants, inputs, grids and state."""
         if isinstance(key, Written):
             return self._write(key.kept)
-        if not isinstance(key, Read) or not key.value.timed:
+        if not isinstance(key, Read):
             return None
+        if not key.value.timed:  # all of a constant exists
+            return Tile(nodes.Select(), (Read(key.value),)) if key.zeroed else None
         (value, spans, zeroed), tick = key, self.tick
         kept = value in self.delays.delay
         from_the_end = kept and mentions(eventually(spans[0].start, T), T)

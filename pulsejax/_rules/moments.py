@@ -86,9 +86,19 @@ def total(b: Maker, x: Value) -> Value | None:
     narrowest = min(float(jnp.finfo(dtype).max) for dtype in (wide, *expander.dtypes))
     if narrowest < jnp.finfo(wide).max / 2 and not all(term.exponent for term in terms if not term.masked):
         faults.append(b.pointwise("gt", size, b.scalar(narrowest, wide), dtype=bool))
+        for stream, centre in dict.fromkeys(pair for term in terms for pair in term.centred):  # and so may `x + c`
+            for part in stream, centre:
+                b.checks.setdefault(part, Check(_is_beyond(b, part, narrowest / 2), Flag.OUT_OF_RANGE))
     result = b.cast(result, x.dtype)
     b.checks[result] = Check(functools.reduce(functools.partial(b.pointwise, "or"), faults), Flag.OUT_OF_RANGE)
     return result
+
+
+def _is_beyond(b: Maker, x: Value, limit: float) -> Value:
+    """And yet finite."""
+    wide = b.cast(x, widened(x.dtype))
+    is_large = b.pointwise("gt", b.pointwise("abs", wide), b.scalar(limit, wide.dtype), dtype=bool)
+    return b.pointwise("and", is_large, b.pointwise("is_finite", wide, dtype=bool))
 
 
 def _widest(*dtypes: Any) -> np.dtype:

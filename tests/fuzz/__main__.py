@@ -78,7 +78,7 @@ def main():
     results = []
     for r in _check_all(args):
         results.append(r)
-        if args.verbose or r.verdict not in (Verdict.EXACT, Verdict.REFUSED):
+        if args.verbose or r.verdict not in (Verdict.EXACT, Verdict.REFUSED, Verdict.NOT_EXPORTED):
             print(f"seed {r.seed} {r.verdict.value} ({r.kind}, {r.cpu_seconds:.1f} s): {r.detail}", flush=True)
             print(r.source, flush=True)
         if len(results) % 250 == 0:

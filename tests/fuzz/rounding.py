@@ -86,7 +86,10 @@ class _Run:
         error = float(jnp.finfo(x.dtype).eps) * self.rng.uniform(-1.5, 1.5, x.shape)
         if x.dtype.kind == "c":
             error = error * np.exp(2j * np.pi * self.rng.random(x.shape))
-        moved = np.asarray(_widened(x) * (1 + error)).astype(x.dtype)
+        moved = _widened(x) * (1 + error)
+        if x.dtype.itemsize < 4:  # these have subnormals, which round to a fixed step
+            moved += (x != 0) * float(jnp.finfo(x.dtype).smallest_subnormal) * self.rng.uniform(-1, 1, x.shape)
+        moved = np.asarray(moved).astype(x.dtype)
         return np.where(np.isfinite(moved), moved, x)
 
     def _flushed(self, y, terms):
