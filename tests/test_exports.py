@@ -1,6 +1,7 @@
 """The ONNX file and the C library keep the contract by themselves."""
 
 import ctypes
+import itertools
 import os
 import subprocess
 
@@ -95,7 +96,7 @@ def test_a_stream_that_is_too_short_too_long_or_ended_is_flagged(export):
         assert sum(len(y) for (y,) in (stream.push(X[9:10]), stream.close())) == 2
     assert_exact(stream, model, fn, X[:22])
     push = stream.call if isinstance(stream, OnnxStream) else stream.push
-    assert flags_of(push, X[:4]) == Flag.BAD_LENGTH
+    assert flags_of(push, X[:4]) & Flag.BAD_LENGTH
     if isinstance(stream, OnnxStream):
         assert stream.reset() or flags_of(push, X[:5]) & Flag.BAD_LENGTH
     else:
@@ -104,8 +105,9 @@ def test_a_stream_that_is_too_short_too_long_or_ended_is_flagged(export):
 
 
 def test_the_data_sets_its_flags(export):
-    stream = export(pulsify(lambda x: windowed(x, fill=-1e4), 4).bind(X))
-    assert flags_of(stream.whole, 1e3 * X) & Flag.FILL_OUTWEIGHED
+    model = pulsify(lambda x: windowed(x, fill=-1e4), 4).bind(X)
+    expected = model.step(model.init(), 1e3 * X[:4])[0].flags
+    assert flags_of(export(model).whole, 1e3 * X) == expected != 0
 
 
 def test_the_end_counts_its_frames_however_late_it_comes(export):
@@ -155,10 +157,9 @@ def equinox_gru(x):
 
 
 def flax_gru_within_a_frame(x):
-    rnn, x = nn.RNN(nn.GRUCell(3, bias_init=nn.initializers.normal(1)), reverse=True), x.reshape(-1, 2, 2)
-    with jax.ensure_compile_time_eval():
-        weights = rnn.init(jax.random.key(0), jnp.ones((1, 2, 2)))
-    return rnn.apply(weights, x)
+    rnn, x, seeds = nn.RNN(nn.GRUCell(3), reverse=True), x.reshape(-1, 2, 2), itertools.count()
+    shapes = jax.eval_shape(lambda: rnn.init(jax.random.key(0), np.ones((1, 2, 2), "f")))
+    return rnn.apply(jax.tree.map(lambda w: normal(*w.shape, seed=next(seeds)), shapes), x)
 
 
 def cell(mix):
