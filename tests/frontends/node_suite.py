@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
 
 from pulsejax import PulsifyError, from_onnx
 from pulsejax._frontends.onnx.graph import RULES
@@ -21,22 +22,17 @@ def outcome(case):
     """The kind of outcome, and its reason. Cases in double precision get 64 bits."""
     inputs, expected = ([array(x) for x in side] for side in case.data_sets[0])
     is_double = any(getattr(x, "dtype", None) == np.float64 for x in (*inputs, *expected))
-    result = "passed", ""
     try:
         with jax.enable_x64(is_double):
             found = from_onnx(case.model)(*inputs)
             for y, wanted in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
-                assert (y.shape, y.dtype) == (wanted.shape, jax.dtypes.canonicalize_dtype(wanted.dtype))
-                if not np.allclose(np.float64(y), np.float64(wanted), case.rtol, case.atol, equal_nan=True):
-                    # The suite's tolerance can be finer than the dtype: 1e-7 beside thousands, or 1e-3 in 16 bits.
-                    scale = float(jax.numpy.finfo(y.dtype).eps) * abs(np.float64(wanted)).max()
-                    np.testing.assert_allclose(np.float64(y), np.float64(wanted), 0, 2 * scale)
-                    result = "rounded", "outside the suite's tolerance, but within two roundings of the largest value"
+                assert y.dtype == jax.dtypes.canonicalize_dtype(wanted.dtype)
+                Runner.assert_similar_outputs([wanted], [np.asarray(y).astype(wanted.dtype)], case.rtol, case.atol)
     except PulsifyError as error:
         return "WRONG" if "differs from" in error.problem else "refused", error.problem
     except Exception as error:
         return "WRONG", repr(error)[:400]
-    return result
+    return "passed", ""
 
 
 def main(operators):

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pulsejax._frontends.layers import resize, spectral
 from pulsejax._frontends.onnx.rule import DISPUTED, Rule, number, require
@@ -20,8 +20,14 @@ def _dft(x: Array, length: Any = None, axis: Any = None, *, inverse: int = 0, on
     axis = (default if axis is None else number(axis)) % x.ndim
     if inverse and onesided:
         return jnp.fft.irfft(_samples(x), number(length), axis)[..., None].astype(x.dtype)
-    forward = jnp.fft.rfft if onesided else jnp.fft.fft
-    return spectral.as_pairs((jnp.fft.ifft if inverse else forward)(_samples(x), number(length), axis)).astype(x.dtype)
+    if inverse or (x.shape[-1] == 2 and not onesided):
+        z = (jnp.fft.ifft if inverse else jnp.fft.fft)(_samples(x), number(length), axis)
+    else:
+        z = jnp.fft.rfft(_samples(x), number(length), axis)
+    if not (inverse or onesided or x.shape[-1] == 2):  # half the work, and the spectrum is exactly symmetric
+        inner = lax.slice_in_dim(z, 1, ((number(length) or x.shape[axis]) + 1) // 2, axis=axis)
+        z = jnp.concatenate([z, jnp.flip(inner, axis).conj()], axis)
+    return spectral.as_pairs(z).astype(x.dtype)
 
 
 def _stft(x: Array, hop: Any, window: Array | None = None, size: Any = None, *, onesided: int = 1) -> Array:
