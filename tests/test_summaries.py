@@ -82,6 +82,7 @@ def test_a_centred_frame_that_overflows_a_narrow_float_raises():
         return (((x - x.max()) / abs(x).max()) ** 2).astype("float32").mean()
 
     stream = assert_pushes_equal(fn, (100 * X).astype("float16"), tolerance=2e-3).stream()
-    assert np.isinf(fn(extreme := jnp.float16([6e4, -6e4, 1, 2, 3])))
+    extreme = jnp.float16([6e4, -6e4, 1, 2, 3])
+    assert np.isinf(fn(extreme))
     with pytest.raises(PulsifyError, match="overflows"):
         stream.push(extreme)

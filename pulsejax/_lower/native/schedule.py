@@ -21,6 +21,7 @@ LARGE_PANEL = 2  # their panels are this many vectors wide whatever the tile, wh
 _SCATTERED = NEAR + 1
 _LATENCY = 8  # independent sums that it takes to keep the multipliers busy
 _UNROLL = 4
+_WIDE_BYTES = 2**16
 _LONG_CHAIN = 13  # slots of pointwise work, each of which waits for the one before
 _FIRST_CACHE_BYTES = 2**14
 
@@ -44,13 +45,14 @@ class Schedule(NamedTuple):
 class _Access(NamedTuple):
     steps: Shape  # by axis: 0 if it stays put, 1 if contiguous, up to _SCATTERED
     is_large: bool = False
+    is_wide: bool = False  # a product's operand that is too large for the first cache, and is not laid out for it
 
     def cost(self, axis: int, width: int) -> float:
         step = self.steps[axis]
         if step == 0 or width == 1:
             return 2 if self.is_large else 1
         if step == 1:
-            return 2 if self.is_large else width.bit_count()
+            return 2 if self.is_large else width.bit_count() + (1 if self.is_wide else 0)
         return 2 * width if step == _SCATTERED else 2 * step
 
 
@@ -100,10 +102,15 @@ def _arithmetic(exprs: Sequence[Expr]) -> int:
     return sum(slots(x.op) for x in exprs if isinstance(x, Apply))
 
 
+def _is_wide(view: View) -> bool:
+    return not is_packable(view) and min(view.footprint, view.buffer.size) * view.dtype.itemsize >= _WIDE_BYTES
+
+
 def _term(reduction: Reduce) -> _Work:
     is_product = reduction.op == "add" and isinstance(reduction.term, Apply) and reduction.term.op == "mul"
     arithmetic = _arithmetic(nodes([reduction.term])) + (0 if is_product else slots(reduction.op))
-    accesses = tuple(_loaded(x.view, is_packable(x.view)) for x in loads([reduction.term]))
+    views = [x.view for x in loads([reduction.term])]
+    accesses = tuple(_loaded(view, is_packable(view))._replace(is_wide=_is_wide(view)) for view in views)
     return _Work(reduction.shape, arithmetic, accesses)
 
 
