@@ -22,7 +22,7 @@ def _axes(ax: Axes | None, size: tuple[float, float]) -> Axes:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("plots need matplotlib: install the plot extra, `pip install 'pulsejax[plot]'`") from error
+        raise ImportError("plots need matplotlib: in a clone of pulsejax, run `pip install '.[plot]'`") from error
     return pyplot.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 

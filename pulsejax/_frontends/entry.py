@@ -10,7 +10,7 @@ def from_torch(module: Any) -> Imported:
     """A PyTorch module as a JAX function of the same arguments, which is also a pytree of its weights.
 
     `module` is a `torch.nn.Module` in evaluation mode, a method of one such as `codec.encode`, or a
-    `torch.export.ExportedProgram`. It is left as it was. Needs `pip install pulsejax[torch]`.
+    `torch.export.ExportedProgram`. It is left as it was. Needs the `torch` extra.
     """
     from pulsejax._frontends.torch.module import imported
 
@@ -20,7 +20,7 @@ def from_torch(module: Any) -> Imported:
 def from_onnx(path: str | os.PathLike[str] | Any) -> Imported:
     """An ONNX file as a JAX function of its graph's inputs, in order, which is also a pytree of its weights.
 
-    `path` may also be an `onnx.ModelProto`. Several outputs come as a tuple. Needs `pip install pulsejax[onnx]`.
+    `path` may also be an `onnx.ModelProto`. Several outputs come as a tuple. Needs the `onnx` extra.
     """
     from pulsejax._frontends.onnx.model import imported
 

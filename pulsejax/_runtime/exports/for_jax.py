@@ -1,4 +1,4 @@
-"""Write a model as programs that need only JAX. `docs/serving.md` has the loop that runs them."""
+"""Write a model as programs that need only JAX. `docs/export.md` has the loop that runs them."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -13,7 +13,8 @@ _TYPES |= {"float16": "uint16_t", "bfloat16": "uint16_t"}
 _TEXT = """/* A stream, exported by pulsejax {version} for {triple}.
  *
  * Arrays are row-major with time first. No call allocates, locks or calls the system. Each stream belongs to one
- * thread at a time. Calls return 0, or some of the flags below; the frames in `counts` are exact either way.
+ * thread at a time. Calls return 0, or some of the flags below. The frames given so far are exact, unless the
+ * stream ends TOO_SHORT.
  */
 #ifndef {NAME}_PULSEJAX_H
 #define {NAME}_PULSEJAX_H
