@@ -107,4 +107,4 @@ report.plot_delay()
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "look-ahead" in run.stdout
-    assert "pulsejax[plot]" in run.stderr.splitlines()[-1]
+    assert ".[plot]" in run.stderr.splitlines()[-1]

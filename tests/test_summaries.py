@@ -77,12 +77,18 @@ def test_a_mask_leaves_frames_out_in_a_float_with_no_infinity():
     assert_pushes_equal(fn, np.float32([1, -20, 1, 0, 1]).astype(jnp.float8_e4m3fn), np.arange(5) != 3)
 
 
-def test_a_centred_frame_that_overflows_a_narrow_float_raises():
-    def fn(x):
-        return (((x - x.max()) / abs(x).max()) ** 2).astype("float32").mean()
+@pytest.mark.parametrize(
+    "term", [lambda x: ((x - x.max()) / abs(x).max()) ** 2, lambda x: jnp.where(x > 1, x * x.max(), 0)]
+)
+def test_a_term_that_may_overflow_a_narrow_float_is_refused(term):
+    with pytest.raises(PulsifyError, match="Convert to float32"):
+        pulsify(lambda x: term(x).mean(), 4).bind(X.astype("float16"))
+    assert_pushes_equal(lambda x: term(x.astype("float32")).mean(), X.astype("float16"))
 
-    stream = assert_pushes_equal(fn, (100 * X).astype("float16"), tolerance=2e-3).stream()
-    extreme = jnp.float16([6e4, -6e4, 1, 2, 3])
-    assert np.isinf(fn(extreme))
+
+@pytest.mark.parametrize(("term", "peak"), [(lambda x: jnp.exp(x - x.min()), 12), (lambda x: (x - x.mean()) ** 2, 400)])
+def test_a_softmax_or_a_variance_that_overflows_a_narrow_float_raises(term, peak):
+    stream = assert_pushes_equal(lambda x: term(x).mean(), X.astype("float16"), tolerance=2e-3).stream()
+    stream.push(np.float16([0, 0, 0, 0, 0, 0, peak]))
     with pytest.raises(PulsifyError, match="overflows"):
-        stream.push(extreme)
+        stream.close()

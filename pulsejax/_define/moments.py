@@ -63,11 +63,11 @@ def advance(kind: Moments, carry: Carry, real: Array, weight: Array, log: Array,
     return (*moments, new_top, mass, seen, *new_means)
 
 
-def finish(kind: Moments, carry: Carry, factor: Array, shift: Array, *centres: Array) -> tuple[Array, Array]:
-    """The sum, and whether it is out of range.
+def finish(kind: Moments, carry: Carry, factor: Array, shift: Array, *centres: Array) -> list[Array]:
+    """The sum, whether it is out of range, and the largest exponent.
 
-    It is if the sum or its factor overflowed, or is so large that the other may have underflowed. A NaN that came in
-    is no such case: offline gives it too.
+    It is out of range if the sum or its factor overflowed, or is so large that the other may have underflowed. A NaN
+    that came in is no such case: offline gives it too.
     """
     top, seen, means = carry[2], carry[4] != 0, carry[5:]
     moment = _moved(carry[0], [mean + c for mean, c in zip(means, centres, strict=True)])[-1]
@@ -77,4 +77,4 @@ def finish(kind: Moments, carry: Carry, factor: Array, shift: Array, *centres: A
     largest = jnp.finfo(top.dtype).max ** 0.8
     is_lost = ~(jnp.abs(scale) < largest) | ~(jnp.abs(moment) < largest)
     is_nan = functools.reduce(jnp.logical_or, map(jnp.isnan, (factor, shift, *centres)), carry[4] == _SAW_NAN)
-    return jnp.squeeze(moment * scale, kind.axis), jnp.squeeze(is_lost & seen & ~is_nan, kind.axis)
+    return [jnp.squeeze(y, kind.axis) for y in (moment * scale, is_lost & seen & ~is_nan, top + shift)]

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._define import moments
+from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape
 from pulsejax._index.expr import substitute
 from pulsejax._ir.monoids import is_float, widened
@@ -76,29 +77,34 @@ def total(b: Maker, x: Value) -> Value | None:
     if not terms:
         return None
     wide = _widest(x.dtype, *expander.dtypes)
-    parts, faults = map(list, zip(*(_accumulate(b, term, x, wide) for term in terms), strict=True))
+    largest = min(float(jnp.finfo(dtype).max) for dtype in (wide, *expander.dtypes))
+    if (is_narrow := largest < jnp.finfo(wide).max / 2) and not all(map(_overflow_shows, terms)):
+        raise b.refusal(
+            "this sum uses a summary in a narrow float, where a frame may overflow offline unseen by a stream.",
+            Reason.FUTURE,
+            "Convert to float32 before that arithmetic, as jnp.var does.",
+        )
+    parts, faults, tops = map(list, zip(*(_accumulate(b, term, x, wide) for term in terms), strict=True))
     result = functools.reduce(functools.partial(b.pointwise, "add"), parts)
     size = functools.reduce(functools.partial(b.pointwise, "add"), (b.pointwise("abs", part) for part in parts))
     if expander.multiplied_out:
         noise = b.pointwise("mul", size, b.scalar(jnp.finfo(wide).eps / _MOST_CANCELLED, wide))
         faults.append(b.pointwise("gt", noise, b.pointwise("abs", result), dtype=bool))
-    # Offline, one term may overflow a narrow dtype. Only a softmax is known not to.
-    narrowest = min(float(jnp.finfo(dtype).max) for dtype in (wide, *expander.dtypes))
-    if narrowest < jnp.finfo(wide).max / 2 and not all(term.exponent for term in terms if not term.masked):
-        faults.append(b.pointwise("gt", size, b.scalar(narrowest, wide), dtype=bool))
-        for stream, centre in dict.fromkeys(pair for term in terms for pair in term.centred):  # and so may `x + c`
-            for part in stream, centre:
-                b.checks.setdefault(part, Check(_is_beyond(b, part, narrowest / 2), Flag.OUT_OF_RANGE))
+    if is_narrow:
+        faults += [b.pointwise("gt", top, b.scalar(np.log(largest), wide), dtype=bool) for top in tops]
+        squares = [part for term, part in zip(terms, parts, strict=True) if term.centred]
+        faults += [b.pointwise("gt", part, b.scalar(largest, wide), dtype=bool) for part in squares]
     result = b.cast(result, x.dtype)
     b.checks[result] = Check(functools.reduce(functools.partial(b.pointwise, "or"), faults), Flag.OUT_OF_RANGE)
     return result
 
 
-def _is_beyond(b: Maker, x: Value, limit: float) -> Value:
-    """And yet finite."""
-    wide = b.cast(x, widened(x.dtype))
-    is_large = b.pointwise("gt", b.pointwise("abs", wide), b.scalar(limit, wide.dtype), dtype=bool)
-    return b.pointwise("and", is_large, b.pointwise("is_finite", wide, dtype=bool))
+def _overflow_shows(term: Term) -> bool:
+    """Whether no frame of it can overflow unless its exponent or its sum does: a softmax's term, or a variance's."""
+    if not term.centred:
+        return term.exponent is not None or not (term.factor and term.factor.late)
+    (stream, _), is_square = term.centred[0], term == Term(centred=term.centred[:1] * 2)
+    return is_square and stream.dtype != widened(stream.dtype)  # one that was scaled has been widened
 
 
 def _widest(*dtypes: Any) -> np.dtype:
@@ -261,8 +267,8 @@ class _Expander:
         return Term(weight, factor, exponent, p.centred + q.centred, p.masked or q.masked)
 
 
-def _accumulate(b: Maker, term: Term, like: Value, wide: np.dtype) -> tuple[Value, Value]:
-    """A term's sum, and whether that is out of range."""
+def _accumulate(b: Maker, term: Term, like: Value, wide: np.dtype) -> list[Value]:
+    """A term's sum, whether that is out of range, and its largest exponent."""
     (axis,), one, zero = like.axes, b.scalar(1, like.dtype), b.scalar(0, like.dtype)
     log, shift = term.exponent or (zero, zero)
     streams = [_spread(b, x, like.shape) for x in (term.weight or one, log, *(x for x, _ in term.centred))]
@@ -270,4 +276,4 @@ def _accumulate(b: Maker, term: Term, like: Value, wide: np.dtype) -> tuple[Valu
     carry = moments.carry_of(len(term.centred), _timeless(like.shape), wide)
     running = b.recur(Moments(axis, term.masked), streams, like.shape[axis], carry)
     shape = like.shape[:axis] + like.shape[axis + 1 :]
-    return b.final(running, shape, wide, 0, summaries), b.final(running, shape, np.dtype(bool), 1, summaries)
+    return [b.final(running, shape, dtype, k, summaries) for k, dtype in enumerate([wide, np.dtype(bool), wide])]
