@@ -12,7 +12,7 @@ import nemotron
 import numpy as np
 import smollm
 
-from benchmarks import options, process, timing
+from benchmarks import floor, options, process, timing
 from benchmarks.models.layers import noise
 from benchmarks.report import megabytes, progress, show
 from benchmarks.workloads import nbytes
@@ -61,6 +61,7 @@ def start_up(name: str, quick: bool) -> dict[str, str]:
     stream, lowering, stream_xla = process.apart_from_xla(model.stream)
     pushes = [timing.timed(lambda: stream.push(piece))[1] for _ in range(3 if quick else 15)]
     stream.close()
+    peak = process.peak_resident()
     return {
         "Model": name,
         "bind, s": f"{binding:.1f}",
@@ -68,8 +69,9 @@ def start_up(name: str, quick: bool) -> dict[str, str]:
         "stream(), s": f"{lowering:.1f}",
         "XLA in stream(), s": f"{stream_xla:.1f}",
         "Early pushes, ms": f"{1e3 * np.median(pushes):.1f}",
+        "Reading the weights, ms": f"{1e3 * floor.floor(stream._engine.weight_bytes, 0):.1f}",
         "Weights, MB": megabytes(nbytes(weights)),
-        "Peak memory, MB": megabytes(process.peak_resident()),
+        "Peak memory, MB": megabytes(peak),
         "Limit, MB": megabytes(2.5 * nbytes(weights) + 1e9),
     }
 

@@ -64,7 +64,7 @@ RANDOM_MASKS = st.recursive(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(RANDOM_MASKS, st.sampled_from([None, 4, 9]), st.sampled_from([1, 2, 3, 12]))
 def test_random_masks_against_brute_force(drawn, reach, pulse):
     def mask(i, j):

@@ -61,7 +61,8 @@ import jax, numpy as np, pulsejax
 from layers import attentive, normal
 hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event))
-stream = pulsejax.pulsify(lambda x: attentive(x), 4).bind(normal(9, 4)).stream(resume="state")
+model = pulsejax.pulsify(lambda x: attentive(x), 4).bind(normal(9, 4))
+stream, _ = model.stream(resume="state"), model.stream(engine="xla")
 np.save("rest.npy", np.concatenate([stream.push(normal(41, 4)[18:]), stream.close()]))
 print(sum("cache_hits" in event for event in hits), sum("cache_misses" in event for event in hits))
 """
@@ -155,7 +156,7 @@ def test_the_exported_denoiser_runs_by_the_manuals_loop_without_pulsejax(tmp_pat
     fn = functools.partial(denoise.denoise, hop=80)
     pulsify(fn, 80).bind(wave).export(tmp_path / "model.npz", "cuda" if jax.default_backend() == "gpu" else "cpu")
     np.save(tmp_path / "wave.npy", wave)
-    manual = (TESTS.parent / "docs" / "serving.md").read_text()
+    manual = (TESTS.parent / "docs" / "export.md").read_text()
     (loop,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "deserialize" in block)
     bare = "import sys; sys.modules.update(dict.fromkeys(['pulsejax', 'equinox', 'denoise']))\n"
     python(f"{bare}{loop}\nnp.save('out.npy', run_exported('model.npz', np.load('wave.npy')))", tmp_path)

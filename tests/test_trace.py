@@ -23,7 +23,7 @@ def sampled(fn, pulse=4, max_length=None, dtype=np.float32):
         return [jax.ShapeDtypeStruct((length,), dtype)]
 
     try:
-        _, domain = next(Sampler(Tracer(fn, avals), pulse, 1, max_length, 20).regimes())
+        domain = next(Sampler(Tracer(fn, avals), pulse, 1, max_length, 20).regimes()).domain
     except PulsifyError as refusal:
         return refusal, lengths
     return domain, lengths
@@ -96,7 +96,7 @@ def test_a_half_precision_ramp_holds_only_while_it_is_exact():
 
 def test_a_custom_derivative_keeps_a_bounded_set_of_witnesses():
     trace = Tracer(jax.nn.relu, lambda n: [jax.ShapeDtypeStruct((n, 3), np.float32)])
-    graph, _ = next(Sampler(trace, 4, 1, None, 20).regimes())
+    graph = next(Sampler(trace, 4, 1, None, 20).regimes()).graph
     (eqn,) = graph.eqns
     bound = set(eqn.originals)
     assert set(eqn.fitted) < bound and min(bound) == 1 and max(bound) > 10**7
