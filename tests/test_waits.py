@@ -103,6 +103,14 @@ def test_a_change_that_the_key_cannot_see_is_caught_before_a_result_counts(trace
     assert pulsify(fn, 2).bind(X).max_length == 5000
 
 
+def test_a_model_from_a_recipe_outlives_a_change_of_its_closure(traced):
+    for _ in "first start", "second start":
+        models = []
+        for scale in 2, 3:
+            models.append(pulsify(lambda x: scale * x, 2).bind(X))  # noqa: B023
+        assert [model.step(model.init(), X)[1][1] for model in models] == [2, 3]
+
+
 def test_a_recipe_is_not_followed_for_other_traces(traced, monkeypatch):
     fn = lambda x: x[int(os.environ["SKIP"]) :]
     for skip in 1, 9:

@@ -1,7 +1,6 @@
 """A function planned for one signature: everything that models with other weights can share."""
 
 import functools
-import itertools
 import math
 import threading
 import weakref
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pulsejax import _cache, _compat
+from pulsejax import _compat
 from pulsejax._compile import make_plan
 from pulsejax._define.arrays import Array
 from pulsejax._define.constants import evaluate_constants
@@ -24,42 +23,20 @@ from pulsejax._ir.steps import Flag
 from pulsejax._lower.program import Program, State
 from pulsejax._plan.controls import Controls
 from pulsejax._runtime import limits
+from pulsejax._runtime.flags import FOUND_IN_THE_DATA
 from pulsejax._runtime.once import Once
 from pulsejax._runtime.progress import stage
+from pulsejax._runtime.regimes import Regimes
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
-from pulsejax._runtime.surroundings import Surroundings
-from pulsejax._trace import recipes
 from pulsejax._trace.graph import Eqn, Graph
 from pulsejax._trace.match import first_difference, matches, same_array
-from pulsejax._trace.sample import Sampler, Tracer
 from pulsejax._trace.source import raising_line
 from pulsejax._trace.substitutes import SUBSTITUTES
+from pulsejax._trace.traces import Tracer
 
 _REMEMBERED_LENGTHS = 4096
 _USUAL_LENGTH = 512
-_FOUND_IN_THE_DATA = {
-    Flag.EMPTY_ROW: (
-        "a query saw no key, so under a finite mask fill it averages the whole sequence.",
-        Reason.FUTURE,
-        "Let every query see itself, or mask the weights again after the softmax.",
-    ),
-    Flag.FILL_OUTWEIGHED: (
-        "the scores have grown so large that they may outweigh the mask's fill, and then masked keys count.",
-        Reason.FUTURE,
-        "Mask with jnp.where(mask, scores, -jnp.inf), or add a lower fill.",
-    ),
-    Flag.BELOW_FILL: (
-        "a visible score ranks behind the mask's fill, so masked keys that have not arrived may take its place.",
-        Reason.FUTURE,
-        "Mask with an infinite fill, and replace NaN scores with jnp.nan_to_num before the mask.",
-    ),
-    Flag.OUT_OF_RANGE: (
-        "on this data, a sum over time that was reordered to stream overflows, divides by zero, cancels or is NaN.",
-        Reason.FUTURE,
-        "Scale the signal towards 1, add an epsilon to the divisor, or compute it in a wider dtype.",
-    ),
-}
 
 
 class Output(NamedTuple):
@@ -94,12 +71,9 @@ class Planned:
         self._offline: Any = jax.jit(lambda *arrays: signature.call(*arrays))
         self.confirm = functools.lru_cache(_REMEMBERED_LENGTHS)(self._confirm)
         self.odd_lengths: set[int] = set()  # the last at which it was found to differ
-        self._sampler = functools.partial(Sampler, self._trace, signature.pulse, multiple, longest, example, self.unit)
-        visible = [None if k in signature.control_places else x for k, x in enumerate(weights)]
-        self._key = self._cache_key(multiple, longest, example)
-        recipe, sampler, refusals = recipes.recall(self._key) if self._key else None, self._sampler(), []
-        recalled = recipe and sampler.following(recipe)
-        for regime in itertools.chain([recalled] if recalled else [], sampler.regimes()):
+        self._regimes = Regimes(self._trace, signature, settings, multiple, longest, example)
+        refusals, visible = [], [None if k in signature.control_places else x for k, x in enumerate(weights)]
+        for regime in self._regimes:
             self.graph, domain, _ = regime
             try:
                 with stage("planning"):
@@ -109,9 +83,7 @@ class Planned:
                 refusals.append(refusal)
         else:
             raise refusals[0]
-        self._unchecked = recipe if regime is recalled else None
-        if self._key and regime is not recalled:
-            recipes.remember(self._key, regime.recipe)
+        self._regimes.remember(regime)
         state = limits.size_in_bytes(jax.tree.leaves(list(self.plan.state_shapes.values())))
         advice = "Lower max_length, or let the function look less far back."
         limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
@@ -122,36 +94,19 @@ class Planned:
         self.derive = jax.jit(functools.partial(_derive, self.plan.controls))
         self.scans: dict[Program, Callable[..., Any]] = {}  # jitted, behind pulsed(x)
 
-    def _cache_key(self, *options: int | None) -> str | None:
-        signature = self.signature
-        if not _cache.is_on() or (digest := Surroundings(signature.statics).digest()) is None:
-            return None
-        types = signature.types(1), signature.pulse, signature.blank
-        return repr((jax.__version__, digest, types, self.settings, options))
-
     def check_recalled(self) -> None:
         """Make the checks that a recipe from the cache let `bind` skip. Only a stream that is closed needs none."""
-        if self._unchecked is None:
+        if (regime := self._regimes.unchecked) is None:
             return
         with self.compiling, self.settings.as_bound():
-            if self._unchecked is None:
-                return
-            sampler = self._sampler()
-            for regime in sampler.regimes():
-                if regime.recipe == self._unchecked:
-                    sampler.record_ends(regime._replace(graph=self.graph))
-                    self._unchecked = None
-                    return
-        self._forget()
-        raise PulsifyError(
-            "the function has changed, at some lengths, since its plan was made or cached.",
-            Reason.TRACE,
-            advice="The cached plan is gone now. Call pulsify and bind again.",
-        )
-
-    def _forget(self) -> None:
-        if self._key and self._unchecked:
-            _cache.remove(self._key)
+            if self._regimes.unchecked and self.is_unchanged() and self._regimes.is_stale(regime):
+                self._regimes.forget()
+                raise PulsifyError(
+                    "the function has changed, at some lengths, since its plan was cached.",
+                    Reason.TRACE,
+                    advice="The cached plan is gone now. Call pulsify and bind again.",
+                )
+            self._regimes.unchecked = None
 
     def owed(self, out: Output, clock: Any, rest: Any) -> Any:
         """How many frames of `end` lead up to the last real one. A late clock cancels out before it can overflow."""
@@ -228,10 +183,10 @@ class Planned:
         """Check that the function, at this very length, is the one that was planned."""
         traced = self._trace(length)
         if isinstance(traced, PulsifyError):
-            self._forget()
+            self._regimes.forget()
             raise traced
         if not (match := matches(self.graph, traced, length)):
-            self._forget()
+            self._regimes.forget()
             self.odd_lengths = {length}
             eqn = first_difference(self.graph, traced, length)
             raise PulsifyError(
@@ -262,7 +217,7 @@ class Planned:
                 if not self._is_indexable(length):
                     return
                 problem, advice = error.problem, error.advice
-                if not self._is_unchanged():
+                if not self.is_unchanged():
                     problem = "the function has changed since bind, so the stream's length cannot be confirmed."
                     advice = "Pass what changes as an array argument, or bind a copy of it."
                 advice += "\nThe stream is still open. close(check=False) ends it by the plan that bind made."
@@ -280,13 +235,13 @@ class Planned:
 
     def confirm_afresh(self) -> bool:
         """Whether the plan holds, now that something which the function can read has changed."""
-        if not self._is_unchanged():
+        if not self.is_unchanged():
             return False
         self.confirm.cache_clear()
         self._offline.clear_cache()
         return True
 
-    def _is_unchanged(self) -> bool:
+    def is_unchanged(self) -> bool:
         length = self.length_near(max(_USUAL_LENGTH, 2 * self.plan.domain.shortest))
         traced = self._trace(length)
         return isinstance(traced, Graph) and matches(self.graph, traced, length) is not None
@@ -351,8 +306,8 @@ class Planned:
         if flags & Flag.TOO_SHORT:
             problem = f"{what} ended before min_length={self.min_length}."
             return problem, Reason.INPUT, [], "Call the offline function on so short an input; Stream.close does that."
-        flag = next((flag for flag in _FOUND_IN_THE_DATA if flags & flag), Flag.EMPTY_ROW)
-        problem, reason, advice = _FOUND_IN_THE_DATA[flag]
+        flag = next((flag for flag in FOUND_IN_THE_DATA if flags & flag), Flag.EMPTY_ROW)
+        problem, reason, advice = FOUND_IN_THE_DATA[flag]
         return problem, reason, [check.value.line for check in plan.checks if check.flag is flag][:3], advice
 
     @property

@@ -51,6 +51,11 @@ def check_lengths(planned: Planned) -> None:
         pulse * (first // pulse + k) for k in range(1, 1 + _FURTHER_LENGTHS)
     ]
     with stage("tracing the function at more lengths"), planned.settings.as_bound():
+        if not planned.is_unchanged():
+            advice = "Pass what changes as an array argument, or bind again."
+            raise PulsifyError(
+                "the function has changed since bind, so it cannot be checked.", Reason.TRACE, advice=advice
+            )
         for length in sorted({planned.length_near(wish) for wish in wishes} | planned.odd_lengths):
             try:
                 planned.confirm_example(length)

@@ -18,7 +18,7 @@ from pulsejax._lower.flat.graphs import ArrayType, Unsupported, is_supported, ty
 from pulsejax._lower.native import executable, machine
 from pulsejax._lower.native.assembler import Function, Module
 from pulsejax._lower.native.generate import Site
-from pulsejax._lower.native.stock import Stock
+from pulsejax._lower.native.stock import Stock, padded
 from pulsejax._lower.native.target import Target, named
 from pulsejax._lower.native.views import Buffer
 from pulsejax._lower.native.weights import Weights, arguments
@@ -29,6 +29,7 @@ from pulsejax._runtime.exports.header import header
 from pulsejax._runtime.exports.layout import Array, Layout, Region, Start
 from pulsejax._runtime.limits import brief
 from pulsejax._runtime.planned import Planned
+from pulsejax._trace.graph import Graph
 
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,62}")
 _MOST_BYTES = 2**31 - 2**27  # code reaches its weights, and WebAssembly its memory, by 32-bit offsets
@@ -136,25 +137,21 @@ class _Library:
         each, widest = (types_of(steps[n].outputs[len(state) : -1]) for n in (1, width))
 
         held = [place(("state", k), x.nbytes) for k, x in enumerate(state)]
-        inputs = [
-            Array(place(("input", k), x.nbytes), _frame(x), x.shape[0] // width)
-            for k, x in enumerate(self._chunks(width))
-        ]
-        outputs = [
-            Array(
-                place(("output", k), max(y.nbytes, last.nbytes)),
-                _frame(last),
-                one.shape[0],
-                out.delay or 0,
-                last.shape[0],
-            )
-            for k, (out, one, y, last) in enumerate(zip(planned.outputs, each, widest, at_close, strict=True))
-        ]
+        inputs, outputs = [], []
+        for k, x in enumerate(self._chunks(width)):
+            inputs.append(Array(place(("input", k), x.nbytes), _frame(x), x.shape[0] // width))
+        for k, (out, one, most, last) in enumerate(zip(planned.outputs, each, widest, at_close, strict=True)):
+            offset = place(("output", k), max(most.nbytes, last.nbytes))
+            outputs.append(Array(offset, _frame(last), one.shape[0], out.delay or 0, last.shape[0]))
         controls = {
             name: Array(place(name, x.nbytes), x)
             for name, x in zip(control_names, functions.control_types, strict=True)
         }
-        waiting, bounds, scratch = place(0, _COUNT.nbytes), place(1, ranges.nbytes), self._memory.size
+        waiting, bounds, scratch = (
+            place(("waiting",), _COUNT.nbytes),
+            place(("ranges",), ranges.nbytes),
+            self._memory.size,
+        )
 
         given, results = [x.offset for x in inputs], [*(y.offset for y in outputs), bounds]
         programs = {f"step.{n}": (step, len(state), [*given, *results]) for n, step in steps.items()}
@@ -168,10 +165,10 @@ class _Library:
         )
         starts = [*self._starts(held, [x.offset for x in controls.values()]), Start(waiting, 0, 0, _COUNT.nbytes)]
         return Layout(
-            -(-size // 64) * 64, planned.plan.pulse, width, inputs, outputs, controls, starts, held[1], waiting, bounds
+            padded(size), planned.plan.pulse, width, inputs, outputs, controls, starts, held[1], waiting, bounds
         )
 
-    def _write(self, name: str, graph: Any, updates: int, offsets: Sequence[int]) -> int:
+    def _write(self, name: str, graph: Graph, updates: int, offsets: Sequence[int]) -> int:
         """Gives the scratch that it needs."""
 
         def locate(fn: Function, slot: int, buffer: Buffer) -> str:
