@@ -10,6 +10,7 @@ import numpy as np
 
 from pulsejax._lower.flat.graphs import ArrayType, Unsupported, blaming
 from pulsejax._lower.native.executable import Executable, allocate
+from pulsejax._lower.native.schedule import LARGE_BYTES
 from pulsejax._lower.native.stock import Stock, aligned_zeros
 from pulsejax._lower.native.weights import arguments
 from pulsejax._lower.program import State
@@ -21,8 +22,8 @@ from pulsejax._runtime.engine import Engine, Results
 _FLAGS = 1  # among the state's leaves
 # In the compiler's issue slots, of which a core has some 6,000 a microsecond.
 _CALL, _PER_WEIGHT_BYTE = 6_000, 0.25
-_XLA_CALL, _XLA_KERNEL, _XLA_SHARE, _XLA_SLOWDOWN = 200_000, 3_000, 400_000, 1.25
-_XLA_TRANSFORM = 0.6  # its FFT's share of our time
+_XLA_CALL, _XLA_KERNEL, _XLA_SHARE = 200_000, 3_000, 150_000
+_XLA_TRANSFORM, _XLA_PRODUCT, _XLA_OTHER = 0.4, 1.25, 1.75  # its time over ours: FFTs, large products, and the rest
 _LARGEST_BATCH = 256
 
 
@@ -105,13 +106,18 @@ class Native(Engine):
         return min(1 << math.ceil(20 * shared / max(own, 1) - 1).bit_length(), _LARGEST_BATCH)
 
     def is_outpaced(self, streams: int, cores: int) -> bool:
-        """Whether XLA should be faster. It has the better FFT, and spreads products of many rows over several cores."""
+        """Whether XLA should be faster. It has the better FFT, and spreads large products over several cores."""
         ours, theirs = 0.0, float(_XLA_CALL)
         for part in self.step(1).code.parts:
             cost = part.cost * streams
-            has_many_rows = part.is_reduction and cost > 2 * part.weight_bytes
-            threads = min(cores, max(cost / _XLA_SHARE, 1)) if has_many_rows else 1
-            share = _XLA_TRANSFORM if part.is_transform else _XLA_SLOWDOWN / threads
+            if part.is_transform:
+                share = _XLA_TRANSFORM
+            elif part.weight_bytes < LARGE_BYTES:
+                share = _XLA_OTHER
+            else:
+                has_many_rows = cost > 2 * part.weight_bytes or part.rounds > 1
+                threads = min(cores, max(cost / part.rounds / _XLA_SHARE, 1)) if has_many_rows else 1
+                share = _XLA_PRODUCT / threads
             ours, theirs = ours + cost, theirs + _XLA_KERNEL + share * cost
         return theirs < ours
 

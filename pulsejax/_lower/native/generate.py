@@ -32,8 +32,8 @@ class Part(NamedTuple):
     description: str
     cost: float
     weight_bytes: int
-    is_reduction: bool
     is_transform: bool = False
+    rounds: int = 1
 
 
 class Code(NamedTuple):
@@ -113,7 +113,7 @@ class _Generator:
                 f"{type(step).__name__.lower()}{rounds}: {len(inner)} steps",
                 self._cost(step),
                 sum(part.weight_bytes for part in inner),
-                False,
+                rounds=step.count if isinstance(step, Repeat) else 1,
             )
         plan, origin = self._plans[step], step.origin
         sums = zip(step.reductions, plan.sweeps, strict=True)
@@ -126,7 +126,7 @@ class _Generator:
         )
         weights = {view for view in step.views if view.buffer.values is not None}
         read = sum(min(view.footprint, view.buffer.size) * view.dtype.itemsize for view in weights)
-        return Part(description, plan.cost, read, bool(step.reductions), origin is not None and origin.name == "fft")
+        return Part(description, plan.cost, read, origin is not None and origin.name == "fft")
 
     def _pointer(self, buffer: Buffer, offset: int = 0) -> str:
         fn, start = self._fn, offset * buffer.dtype.itemsize
