@@ -14,6 +14,7 @@ import platformdirs
 from pulsejax._version import __version__
 
 _MOST_BYTES = 2**28
+_LEAST_BYTES = 2**16  # what an entry counts as, so that the folder stays quick to list
 _SUFFIX = ".pulsejax"
 _DIGEST_BYTES = 32
 
@@ -75,5 +76,5 @@ def _trim(folder: Path) -> None:
     """Keep the entries that were used last."""
     room, entries = _MOST_BYTES, [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        if (room := room - status.st_size) < 0:
+        if (room := room - max(status.st_size, _LEAST_BYTES)) < 0:
             path.unlink()

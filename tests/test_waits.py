@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -109,6 +110,12 @@ def test_a_model_from_a_recipe_outlives_a_change_of_its_closure(traced):
         for scale in 2, 3:
             models.append(pulsify(lambda x: scale * x, 2).bind(X))  # noqa: B023
         assert [model.step(model.init(), X)[1][1] for model in models] == [2, 3]
+
+
+def test_an_array_that_is_gone_only_keeps_a_function_out_of_the_cache(traced):
+    held = {"gain": 2.0, "donated": jnp.ones(3)}
+    held["donated"].delete()
+    assert pulsify(lambda x: held["gain"] * x, 2).bind(X).stream().push(X)[1] == 2
 
 
 def test_a_recipe_is_not_followed_for_other_traces(traced, monkeypatch):

@@ -50,7 +50,10 @@ class Surroundings:
         """The same in another process that runs the same code on the same values. None if some cannot be seen."""
         if len(self._objects) > _MOST_OBJECTS or any(map(_is_ours, self._objects)):
             return None
-        return hashlib.sha256(repr([self._content(x) for x in self._objects]).encode()).hexdigest()
+        try:
+            return hashlib.sha256(repr([self._content(x) for x in self._objects]).encode()).hexdigest()
+        except (RuntimeError, ValueError):  # an array that was donated or lies on other hosts, or generated code
+            return None
 
     def _content(self, x: Any) -> object:
         if isinstance(x, types.FunctionType):

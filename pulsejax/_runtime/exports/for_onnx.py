@@ -156,7 +156,7 @@ class _Graph:
         def end(weights: list[Array], state: State, chunks: list[Array], *counts: Any) -> Any:
             rest = counts[0] // planned.unit
             agree = jnp.stack([count == rest * port.unit for count, port in zip(counts, ports, strict=True)])
-            rest = jnp.where(agree.all(), rest, -1)
+            rest = jnp.where(agree.all() & (rest < planned.plan.pulse), rest, -1)
             after, results = self._program.end(weights, state, chunks, rest, guarded=False)
             real = contract.real_frames(planned, state.clock, after.flags, results, rest)
             untimed = [y for out, y in zip(planned.outputs, results, strict=True) if out.axis is None]
