@@ -119,7 +119,7 @@ class Engine(abc.ABC):
     def start(self, derived: Arrays) -> State:
         if self.planned.plan.lead_in:
             return self.lead_in(derived)
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.planned.state_types)._replace(derived=derived)
+        return self.planned.zero_state(derived)
 
     def steer(self, ledger: Ledger, held: Held, controls: Arrays) -> None:
         """Give a stream these controls, and this engine's weights in all that is derived from them."""

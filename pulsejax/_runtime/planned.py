@@ -145,6 +145,10 @@ class Planned:
         derived = tuple(jax.ShapeDtypeStruct(x.sized(), x.dtype) for x in self.plan.controls.derived)
         return State(counter, counter, tuple(self.plan.state_shapes.values()), (), derived)
 
+    def zero_state(self, derived: Sequence[np.ndarray]) -> State:
+        """A new stream's, unless it has frames before its input."""
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.state_types)._replace(derived=tuple(derived))
+
     def shared_constants(self, originals: Sequence[Array]) -> list[Any]:
         return [jnp.asarray(x) for x in evaluate_constants(self.plan.controls.shared, originals)]
 

@@ -77,6 +77,16 @@ def is_supported(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and (dtype == BFLOAT16 or (dtype.kind in "biufc" and dtype.isbuiltin == 1))
 
 
+def check_supported(*dtypes: Any) -> None:
+    for dtype in dtypes:
+        if not is_supported(dtype):
+            raise Unsupported(f"arrays of {dtype}")
+
+
+def part_count(dtype: np.dtype) -> int:
+    return 2 if dtype.kind == "c" else 1
+
+
 def part_dtype(dtype: np.dtype) -> np.dtype:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 

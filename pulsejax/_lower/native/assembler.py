@@ -88,11 +88,6 @@ class Function:
             name = self._known[text] = self.new(text)
         return name
 
-    def once(self, text: str) -> None:
-        if text not in self._known:
-            self._known[text] = ""
-            self.do(text)
-
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """What is computed inside is forgotten after it."""

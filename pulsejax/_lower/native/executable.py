@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pulsejax._lower.native.rules  # noqa: F401
-from pulsejax._lower.flat.graphs import ArrayType, Unsupported, graph_of, is_supported, part_dtype, shape_of
+from pulsejax._lower.flat.graphs import (
+    ArrayType,
+    check_supported,
+    graph_of,
+    part_dtype,
+    shape_of,
+)
 from pulsejax._lower.native import machine, passes
 from pulsejax._lower.native.assembler import Module
 from pulsejax._lower.native.builder import Builder
@@ -120,8 +126,7 @@ def _steps(graph: Graph, arrays: Sequence[Parts], updates: int, target: Target) 
 def _ports(ports: Sequence[Var], orders: Sequence[Sequence[int]]) -> tuple[list[ArrayType], list[Parts]]:
     types, arrays = [], []
     for x, order in itertools.zip_longest(ports, orders):
-        if not is_supported(x.dtype):
-            raise Unsupported(f"arrays of {x.dtype}")
+        check_supported(x.dtype)
         types.append(ArrayType(tuple(shape_of(x)[axis] for axis in order or range(len(x.shape))), x.dtype))
         dtype = part_dtype(x.dtype)
         arrays.append(parts_of(Buffer(dtype, types[-1].nbytes // dtype.itemsize, is_external=True), x, order))

@@ -48,12 +48,11 @@ def _from_table(fn: Function, slot: int, buffer: Buffer) -> str:
 
 
 class Site(NamedTuple):
-    """Where a program goes. `locate` gives the address that a slot of the table stands for."""
+    """Where a program goes; only `ENTRY` is seen outside. `locate` gives the address for a slot of the table."""
 
     module: Module
     name: str = ENTRY
     locate: Callable[[Function, int, Buffer], str] = _from_table
-    is_internal: bool = False
 
 
 def generate(steps: list[Step], externals: Sequence[Buffer], site: Site, weights: Weights, is_timed: bool) -> Code:
@@ -254,4 +253,4 @@ def _entry(site: Site) -> None:
         fn.do(fn.intrinsic("aarch64.set.fpcr", "void", [("i64", theirs)]))
     else:
         fn.do(body)
-    fn.finish(f"{'internal ' if site.is_internal else ''}void @{site.name}(ptr %table)")
+    fn.finish(f"{'' if site.name == ENTRY else 'internal '}void @{site.name}(ptr %table)")

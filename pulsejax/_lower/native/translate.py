@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsejax._lower.flat.graphs import Unsupported, is_supported, part_dtype, shape_of
+from pulsejax._lower.flat.graphs import Unsupported, check_supported, is_supported, part_count, part_dtype, shape_of
 from pulsejax._lower.native.builder import Builder
 from pulsejax._lower.native.stock import Weight
 from pulsejax._lower.native.views import Buffer, View, constant, dense
@@ -22,13 +22,12 @@ GENERAL: dict[str, Callable[..., Sequence[Parts]]] = {}  # the same, for any dty
 
 def parts_of(buffer: Buffer, x: Var, order: Sequence[int] | None = None) -> Parts:
     """An array as NumPy stores it, with complex parts side by side."""
-    count = 2 if x.dtype.kind == "c" else 1
+    count = part_count(x.dtype)
     return tuple(dense(buffer, shape_of(x), order, count)._replace(offset=k) for k in range(count))
 
 
 def constant_parts(x: Var, values: Any) -> Parts:
-    if not is_supported(x.dtype):
-        raise Unsupported(f"arrays of {x.dtype}")
+    check_supported(x.dtype)
     if isinstance(values, Weight):
         dtype = part_dtype(x.dtype)
         return parts_of(Buffer(dtype, math.prod(values.shape) * x.dtype.itemsize // dtype.itemsize, values), x)

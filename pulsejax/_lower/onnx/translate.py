@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from pulsejax._define.arrays import Array
-from pulsejax._lower.flat.graphs import Unsupported, graph_of, is_supported, shape_of
+from pulsejax._lower.flat.graphs import Unsupported, check_supported, graph_of, is_supported, shape_of
 from pulsejax._lower.onnx.builder import Builder, Tensor
 from pulsejax._trace.graph import Eqn, Graph, Var
 from pulsejax._trace.run import rebind
@@ -23,8 +23,7 @@ GENERAL: dict[str, Callable[..., Sequence[Value]]] = {}  # rule(builder, eqn, *v
 def parts(b: Builder, x: Value) -> Parts:
     if isinstance(x, tuple):
         return x
-    if not is_supported(x.dtype):
-        raise Unsupported(f"arrays of {x.dtype}")
+    check_supported(x.dtype)
     array = np.asarray(x)
     return tuple(map(b.constant, (array.real, array.imag) if array.dtype.kind == "c" else (array,)))
 

@@ -19,7 +19,14 @@ from pulsejax._define.arrays import Array
 from pulsejax._errors import PulsifyError
 from pulsejax._ir.steps import Flag
 from pulsejax._lower.flat.expressions import INT32, is_float
-from pulsejax._lower.flat.graphs import ArrayType, Unsupported, graph_of, is_supported, part_dtype, types_of
+from pulsejax._lower.flat.graphs import (
+    ArrayType,
+    check_supported,
+    graph_of,
+    part_count,
+    part_dtype,
+    types_of,
+)
 from pulsejax._lower.onnx import protos
 from pulsejax._lower.onnx.builder import ANY_SIZE, INT64, Builder, Tensor, blank, carrier
 from pulsejax._lower.onnx.elements import applied, converted, mapped
@@ -51,7 +58,7 @@ class _Packing:
     """The state's arrays, end to end in one tensor for each type that they are stored in."""
 
     def __init__(self, types: Sequence[ArrayType]) -> None:
-        self._counts = [2 if x.dtype.kind == "c" else 1 for x in types]
+        self._counts = [part_count(x.dtype) for x in types]
         self._parts = [
             blank(part_dtype(x.dtype), x.shape) for x, n in zip(types, self._counts, strict=True) for _ in range(n)
         ]
@@ -192,8 +199,7 @@ class _Graph:
 
 
 def _port(name: str, dtype: np.dtype, shape: Sequence[int]) -> Tensor:
-    if not is_supported(dtype):
-        raise Unsupported(f"arrays of {dtype}")
+    check_supported(dtype)
     if dtype.kind == "c":
         advice = "Take and return real arrays, such as jnp.stack([z.real, z.imag], -1)."
         raise PulsifyError(f"{name} is complex, and ONNX Runtime has no complex tensors.", advice=advice)

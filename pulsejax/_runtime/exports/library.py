@@ -14,7 +14,7 @@ from jax import lax
 
 from pulsejax._errors import PulsifyError
 from pulsejax._lower.flat.expressions import INT32
-from pulsejax._lower.flat.graphs import ArrayType, Unsupported, is_supported, types_of
+from pulsejax._lower.flat.graphs import ArrayType, check_supported, types_of
 from pulsejax._lower.native import executable, machine
 from pulsejax._lower.native.assembler import Function, Module
 from pulsejax._lower.native.generate import Site
@@ -72,8 +72,7 @@ class _Library:
     """Every program takes the state, and then its own arrays. Those of one role share a buffer."""
 
     def __init__(self, planned: Planned, originals: Sequence[Any], target: Target) -> None:
-        if unknown := [x.dtype for x in planned.plan.outputs if not is_supported(x.dtype)]:
-            raise Unsupported(f"arrays of {unknown[0]}")
+        check_supported(*(x.dtype for x in planned.plan.outputs))
         self._planned, self._originals, self._module = planned, originals, Module(target)
         self._functions = Functions(planned)
         self._builds, self._stock = Builds(self._functions, arguments(originals)), Stock(originals)
@@ -176,7 +175,7 @@ class _Library:
                 return fn.pure(f"getelementptr i8, ptr %table, i64 {offsets[slot]}")
             return fn.pure(f"getelementptr i8, ptr {driver.WEIGHTS}, i64 {self._constant(self._stock[buffer.values])}")
 
-        site, target = Site(self._module, name, locate, is_internal=True), self._module.target
+        site, target = Site(self._module, name, locate), self._module.target
         lowered = executable.lower(
             executable.folded(graph), target, self._packed, self._functions.orders, updates, site=site
         )
@@ -191,7 +190,7 @@ class _Library:
     def _starts(self, held: Sequence[int], controls: Sequence[int]) -> list[Start]:
         planned, functions = self._planned, self._functions
         derived = [np.array(x, order="C") for x in planned.default_derived(self._originals)]
-        first = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), functions.logical)._replace(derived=tuple(derived))
+        first = planned.zero_state(derived)
         if planned.plan.lead_in:
             first = jax.tree.unflatten(jax.tree.structure(first), self._builds.init().given(self._stock)(*derived))
         arrays = [

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from pulsejax._lower.flat import pointwise
 from pulsejax._lower.flat.expressions import BOOL, FLOAT32, HALVES, INT32, Expr, apply, where
-from pulsejax._lower.flat.graphs import MONOIDS, Unsupported, part_dtype, rule, shape_of
+from pulsejax._lower.flat.graphs import MONOIDS, Unsupported, part_count, part_dtype, rule, shape_of
 from pulsejax._lower.native.builder import Builder, neutral
 from pulsejax._lower.native.passes import in_place
 from pulsejax._lower.native.rules.windows import reduced, windows
@@ -24,7 +24,7 @@ def flat(arrays: Iterable[Parts]) -> list[View]:
 
 
 def _allocated(x: Var) -> Parts:
-    return tuple(fresh(part_dtype(x.dtype), shape_of(x)) for _ in range(2 if x.dtype.kind == "c" else 1))
+    return tuple(fresh(part_dtype(x.dtype), shape_of(x)) for _ in range(part_count(x.dtype)))
 
 
 def _carried(b: Builder, starts: Sequence[Parts]) -> list[Parts]:

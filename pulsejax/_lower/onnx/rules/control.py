@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pulsejax._lower.flat.expressions import BOOL
-from pulsejax._lower.flat.graphs import Unsupported, graph_of, is_supported, part_dtype, rule, shape_of
+from pulsejax._lower.flat.graphs import (
+    check_supported,
+    graph_of,
+    part_count,
+    part_dtype,
+    rule,
+    shape_of,
+)
 from pulsejax._lower.onnx import gru
 from pulsejax._lower.onnx.builder import ANY_SIZE, INT64, Builder, Tensor, blank
 from pulsejax._lower.onnx.elements import mapped
@@ -16,12 +23,8 @@ from pulsejax._trace.run import Runner, scan_parts
 
 
 def _blanks(variables: Sequence[Var]) -> list[Parts]:
-    if unknown := [x.dtype for x in variables if not is_supported(x.dtype)]:
-        raise Unsupported(f"arrays of {unknown[0]}")
-    return [
-        tuple(blank(part_dtype(x.dtype), shape_of(x)) for _ in range(2 if x.dtype.kind == "c" else 1))
-        for x in variables
-    ]
+    check_supported(*(x.dtype for x in variables))
+    return [tuple(blank(part_dtype(x.dtype), shape_of(x)) for _ in range(part_count(x.dtype))) for x in variables]
 
 
 def _grouped(tensors: Sequence[Tensor], variables: Sequence[Var]) -> list[Value]:
