@@ -112,6 +112,16 @@ def test_any_kernel_of_positions_streams_under_max_length():
     assert (model.delay, state_elements(model)) == (0, 24 * 4)
 
 
+@pytest.mark.parametrize("kernel", [lambda v: jnp.cumprod(jnp.tanh(v)), lambda v: jnp.exp(jnp.cumsum(-abs(v)))])
+def test_a_running_total_that_is_read_at_the_distance_is_no_decay(kernel):
+    def fn(x):
+        return jnp.tril(kernel(x[:, 0])[jnp.maximum(gaps(x), 0)]) @ x
+
+    with pytest.raises(PulsifyError, match="max_length"):
+        pulsify(fn, 4).bind(X)
+    assert_streams(fn, X, pulse=4, max_length=24, lengths=[21], gradients=False)
+
+
 def test_max_length_keeps_the_cache_that_saved_streams_hold():
     assert state_elements(pulsify(retention, 4, in_axes=(None, 0), max_length=24).bind(W, X)) == 24 * (3 + 4)
 

@@ -162,6 +162,8 @@ class Recurrent:
         if isinstance(x, Expr):
             (form,), shape = self.placed(x)
             return self.b.cast(self.b.index(form, shape), self.dtype)
+        if self.is_key(x) and any(mentions(e, self.past.query) for e in x.where):
+            raise Inseparable  # an operand has one element for each frame, not for each pair
         where, shape = self.placed(*x.where)
         y = self.b.cast(gathered(self.b, x.value, shape, where), self.dtype)
         if not x.is_inverted:
