@@ -81,17 +81,17 @@ def hyena(w, x):
     return by_fft(x, jnp.tanh(jnp.arange(len(x))[:, None] * w[:, 0]), 2 * len(x))[: len(x)]
 
 
-# A state is kept twice: the second array holds what rounding has lost.
+# A state is kept twice: the second array holds what rounding has lost. One more number is the largest key so far.
 LAYERS = {
-    "linear attention": (linear_attention, 1, 0, 2 * (12 + 3)),
-    "retention": (retention, 3, 0, 2 * 12),
-    "gated per channel": (gated_per_channel, 2, 0, 2 * 12 + 3 + 3 + 4),
-    "rwkv": (rwkv, 2, 0, 3 * (2 + 3 + 3) + 2 * 3),
-    "mamba-2 by rows": (mamba2(by_rows), 4, 0, 2 * 12 + 12 + 1),
-    "mamba-2 by differences": (mamba2(by_differences), 4, 0, 2 * 12 + 12 + 1),
-    "looking ahead": (lambda w, x: jnp.tril(scores(w, x), 2) @ x, 2, 2, 2 * 12 + 2 * 3),
-    "s4d": (s4d, 4, 0, 2 * 12),
-    "waves": (lambda w, x: jnp.tril(jnp.cos(w[0, 0] * gaps(x)) * jnp.sin(gaps(x) / 3)) @ x, 2, 0, 2 * 2 * 4),
+    "linear attention": (linear_attention, 1, 0, 2 * (12 + 3) + 2),
+    "retention": (retention, 3, 0, 2 * 12 + 1),
+    "gated per channel": (gated_per_channel, 2, 0, 2 * 12 + 1 + 2 * 3 + 3 + 4),
+    "rwkv": (rwkv, 2, 0, 3 * (2 + 3 + 3) + 2 + 2 * 3),
+    "mamba-2 by rows": (mamba2(by_rows), 4, 0, 2 * 12 + 1 + 12 + 1),
+    "mamba-2 by differences": (mamba2(by_differences), 4, 0, 2 * 12 + 1 + 12 + 1),
+    "looking ahead": (lambda w, x: jnp.tril(scores(w, x), 2) @ x, 2, 2, 2 * 12 + 1 + 2 * 3),
+    "s4d": (s4d, 4, 0, 2 * 12 + 1),
+    "waves": (lambda w, x: jnp.tril(jnp.cos(w[0, 0] * gaps(x)) * jnp.sin(gaps(x) / 3)) @ x, 2, 0, 2 * (2 * 4 + 1)),
     "fixed kernel, padded far": (lambda w, x: by_fft(x, w.T, 2 * len(x) + 2)[: len(x)], 4, 0, 2 * 4),
     "fixed kernel": (lambda w, x: jax.scipy.signal.fftconvolve(x, w.T, "same", axes=0), 4, 1, 2 * 4),
 }
@@ -130,6 +130,10 @@ REFUSED = {
     "scores that do not factor": (lambda x: jnp.tril(jnp.tanh(x @ x.T)) @ x, Reason.MEMORY),
     "a difference that would cancel": (lambda x: jnp.tril((x[:, :1] - x[:, 0]) ** 2) @ x, Reason.MEMORY),
     "a range that may overflow": (lambda x: jnp.tril(x @ x.T).astype(jnp.float16).astype(x.dtype) @ x, Reason.MEMORY),
+    "powers that overflow apart": (
+        lambda x: (lambda i, j: jnp.tril(0.5**i / 0.5**j) @ x)(*jnp.indices((len(x),) * 2)),
+        Reason.MEMORY,
+    ),
     "a decay that is no exponential": (lambda x: jnp.tril(1 / (1 + abs(gaps(x)))) @ x, Reason.MEMORY),
     "segment sums that are no exponent": (lambda x: jnp.tril(by_rows(x[:, 0])) @ x, Reason.NO_RULE),
     "circular by one frame": (lambda x: by_fft(x, W.T, len(x) + 1), Reason.FUTURE),
@@ -151,6 +155,43 @@ def test_factors_that_overflow_in_one_order_stop_the_stream():
     stream = pulsify(lambda x: jnp.tril(x[:, :1] * x[:, 1]) @ x[:, 2], 1).bind(X).stream()
     with pytest.raises(PulsifyError, match="overflows"):
         stream.push(np.float32([[1e20, 1e20, 1e-20, 0]]))
+
+
+def summed_gates(x):
+    return jnp.cumsum(jax.nn.log_sigmoid(x[:, 0]))
+
+
+@pytest.mark.parametrize(
+    "decay",
+    [
+        lambda x: jnp.exp(summed_gates(x))[:, None] * jnp.exp(-summed_gates(x)),
+        lambda x: jnp.cumprod(jax.nn.sigmoid(x[:, 0]))[:, None] / jnp.cumprod(jax.nn.sigmoid(x[:, 0])),
+        lambda x: 0.45 ** jnp.arange(len(x))[:, None] * 0.45 ** -jnp.arange(len(x)),
+    ],
+)
+def test_a_decay_in_two_factors_stops_the_stream_before_it_overflows_offline(decay):
+    def fn(x):
+        return jnp.tril(decay(x)) @ x
+
+    x = normal(160, 2)
+    stream = pulsify(fn, 4).bind(x).stream()
+    np.testing.assert_allclose(stream.push(x[:80]), fn(x[:80]), 1e-4, 1e-4)
+    assert not np.isfinite(fn(x)).all()
+    with pytest.raises(PulsifyError, match="one exponent"):
+        stream.push(x[80:])
+
+
+def test_a_decay_in_one_exponent_streams_until_its_running_sum_could_overflow():
+    def fn(x):
+        return jnp.exp(jnp.where(gaps(x) >= 0, summed_gates(x)[:, None] - summed_gates(x), -jnp.inf)) @ x[:, 1]
+
+    x = normal(160, 2)
+    stream = pulsify(fn, 4).bind(x).stream()
+    np.testing.assert_allclose(stream.push(x), fn(x), 1e-4, 1e-4)
+    x[:4, 0] = -1e38
+    assert np.isnan(fn(x)).any()
+    with pytest.raises(PulsifyError, match="overflows"):
+        stream.push(x)
 
 
 def test_a_finite_fill_streams_until_the_data_outweighs_it():
@@ -186,7 +227,7 @@ def test_ten_million_frames_lose_no_accuracy():
 def test_the_example_agrees_with_both_forms_in_flat_memory(capsys):
     example.main(["--pushes", "40"])
     state, _, _, *differences = capsys.readouterr().out.splitlines()
-    assert state.startswith(f"state: {2 * 2 * 4 * 16 * 16 * 4:,} bytes")
+    assert state.startswith(f"state: {2 * (2 * 4 * 16 * 16 + 1) * 4:,} bytes")
     assert [float(line.split()[-1]) < 1e-4 for line in differences] == [True, True]
 
 

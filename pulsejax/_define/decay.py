@@ -18,20 +18,23 @@ from pulsejax._ir.nodes import Decaying, Role
 Operands: TypeAlias = dict[Role, list[Array]]
 
 _NEUTRAL = {Role.GAIN: 1, Role.KEY_LOG: -np.inf, Role.QUERY_LOG: -np.inf}  # where no frame is; others are zero
-# The shares of a float's exponent range that each side's factors may take. Together they leave room for a sum.
-_RANGE = {Role.QUERY: 0.37, Role.KEY: 0.55}
+_RANGE = 0.92  # the share of a float's exponent range that a term's factors may take, which leaves room for a sum
 _FAINTEST_KEY = -40  # as a logarithm. A key of zero keeps a finite weight, because it has a derivative.
 
 
 def carry_of(kind: Decaying, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[jax.ShapeDtypeStruct]:
-    """The state and what its rounding has lost. A sum with logarithmic keys is kept relative to their peak."""
+    """The state, what its rounding has lost, and of a sum the largest key so far. Logarithmic keys add their peak."""
 
     def spanned(*roles: Role) -> tuple[int, ...]:
         return np.broadcast_shapes(*(s[1:] for s, role in zip(shapes, kind.roles, strict=True) if role in roles))
 
     weights = Role.GAIN, Role.RATE, Role.KEY_LOG
     carry = [jax.ShapeDtypeStruct(spanned(*weights, Role.KEY), dtype)] * 2
-    return [*carry, jax.ShapeDtypeStruct(spanned(*weights), jnp.finfo(dtype).dtype)] if _has_peak(kind) else carry
+    if kind.monoid is Monoid.MAX:
+        return carry
+    real = jnp.finfo(dtype).dtype
+    carry.append(jax.ShapeDtypeStruct((), real))
+    return [*carry, jax.ShapeDtypeStruct(spanned(*weights), real)] if _has_peak(kind) else carry
 
 
 def _has_peak(kind: Decaying) -> bool:
@@ -42,7 +45,7 @@ def start(kind: Decaying, carry: Carry) -> Carry | None:
     if kind.monoid is Monoid.MAX:
         return jnp.full_like(carry[0], -np.inf), jnp.zeros_like(carry[1])
     if _has_peak(kind):
-        return *map(jnp.zeros_like, carry[:2]), jnp.full_like(carry[2], jnp.finfo(carry[2].dtype).min)
+        return *map(jnp.zeros_like, carry[:-1]), jnp.full_like(carry[-1], jnp.finfo(carry[-1].dtype).min)
     return None
 
 
@@ -55,12 +58,16 @@ def advance(kind: Decaying, carry: Carry, real: Array, *arrays: Array) -> tuple[
     if kind.monoid is Monoid.MAX:
         y, carry = _maximum(carry, operands)
         return y, _of_frames(jnp.isnan(y)), carry
-    y, carry = _sum(kind, carry, operands)
-    fault = _of_frames(~(jnp.abs(y) < np.inf))
-    for role, share in _RANGE.items():
-        if sizes := [jnp.maximum(_of_frames(jnp.abs(lax.stop_gradient(x))), 1) for x in operands[role]]:
-            fault |= _product(sizes) > float(jnp.finfo(y.dtype).max) ** share
-    return y, fault, carry
+    y, (state, lost, *peak) = _sum(kind, carry, operands)
+    largest = jnp.maximum(carry[2], _greatest_product(operands[Role.KEY]).max())
+    is_safe = largest * _greatest_product(operands[Role.QUERY]) < float(jnp.finfo(y.dtype).max) ** _RANGE
+    return y, ~is_safe | _of_frames(~(jnp.abs(y) < np.inf)), (state, lost, largest, *peak)
+
+
+def _greatest_product(factors: Sequence[Array]) -> Array:
+    """At each frame, a bound on the product of any of them, since offline may multiply in another order."""
+    sizes = [jnp.maximum(_of_frames(jnp.abs(lax.stop_gradient(x))), 1) for x in factors]
+    return _product(sizes) if sizes else jnp.ones((), np.float32)
 
 
 def _of_frames(x: Array) -> Array:
@@ -115,7 +122,7 @@ def _sum(kind: Decaying, carry: Carry, operands: Operands) -> tuple[Array, Carry
     keys, queries, logs = operands[Role.KEY], operands[Role.QUERY], operands[Role.QUERY_LOG]
     rate, rest = _total(operands[Role.RATE], keys[0]), ()
     if _has_peak(kind):
-        peaks, rate, weight = _relative_to_peak(carry[2], operands, rate)
+        peaks, rate, weight = _relative_to_peak(carry[-1], operands, rate)
         keys, logs, rest = [weight, *keys], [*logs, peaks.astype(rate.dtype)], (peaks[-1],)  # type: ignore[assignment]
     queries = [*queries, jnp.exp(_total(logs, rate))] if logs else queries
     has_rate = bool(operands[Role.RATE]) or _has_peak(kind)

@@ -206,8 +206,14 @@ class Recurrent:
         x = self.array(Element(run.frames, (*run.where[:axis], position, *run.where[axis + 1 :])))
         if identity:
             return self.only(self.exists(position, run.frames.shape[axis]), x, identity)
-        # The difference of two running sums is NaN from an infinite frame on.
-        return x if run.total is None else b.pointwise("add", x, b.pointwise("sub", x, x))
+        if run.total is None:
+            return x
+        # The difference of two running sums is NaN once they overflow, which smaller frames cannot make them do.
+        real = jnp.finfo(self.dtype)
+        size, most = b.pointwise("abs", x, dtype=real.dtype), b.scalar(float(real.max) / 2**31, real.dtype)
+        return b.pointwise(
+            "select_n", b.pointwise("lt", size, most, dtype=bool), self.scalar(math.nan), x, dtype=x.dtype
+        )
 
     def paired(self, runs: list[tuple[Any, Run, Any]]) -> Iterator[tuple[Any, Run, Any, Any]]:
         """Of signed runs with a tag, each that ends at the query with the `stretch` to its opposite; then the rest."""
@@ -240,10 +246,7 @@ class Recurrent:
                 if exponent != 0:
                     self.add(role, self.raised(self.array(base), exponent))
         for sign, run, _, stretch in self.paired([(sign, x, None) for x, sign in powers if isinstance(x, Run)]):
-            if stretch is None:
-                assert run.total is not None
-                self.factor(Element(run.total, run.where, sign < 0))
-                continue
+            assert stretch is not None  # only segments are products, and they have no total
             self.add(Role.GAIN, self.raised(self.frame_of(run, stretch[0], 1), sign))
             for direction, position in stretch[1]:
                 self.add(Role.QUERY, self.raised(self.frame_of(run, position, 1), sign * direction))

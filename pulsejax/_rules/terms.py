@@ -1,7 +1,8 @@
 """One element of a value, written out as a sum of products of elements of simpler values.
 
-An element that depends on both a query and a key is taken apart until each piece depends on one of them alone. Powers
-and exponentials of positions and of running sums are taken apart even then, so that their growth can cancel.
+An element that depends on both a query and a key is taken apart until each piece depends on one of them alone. In an
+exponent, positions and running sums are taken apart even then, so that their growth can cancel. A factor stays as the
+user computed it: if it overflows offline, it must do so here.
 """
 
 import itertools
@@ -25,8 +26,8 @@ from pulsejax._plan.maker import Maker
 _MOST_TERMS = 16
 _MOST_VISITS = 400
 _HIGHEST_POWER = 4
-_SCALINGS = ("mul", "div", "neg", "convert_element_type")
 _SUMS = ("add", "add_any", "sub")
+_LINEAR = (*_SUMS, "mul", "div", "neg", "convert_element_type", "complex")
 _EXPONENTIALS = {"exp": 1, "exp2": math.log(2), "cos": 1j, "sin": 1j}  # each is the real part of a multiple of one
 
 
@@ -80,8 +81,11 @@ class Term(NamedTuple):
     logs: tuple[Log, ...] = ()
     summed: tuple[Size, ...] = ()
     is_complex: bool = False
+    is_lopsided: bool = False  # it has an exponential of the query alone or of the key alone
 
     def times(self, other: "Term") -> "Term":
+        if self.is_lopsided and other.is_lopsided:
+            raise Inseparable  # offline each may overflow by itself, though their exponents cancel
         return Term(
             self.number * other.number,
             self.factors + other.factors,
@@ -89,6 +93,7 @@ class Term(NamedTuple):
             self.logs + other.logs,
             self.summed + other.summed,
             self.is_complex or other.is_complex,
+            self.is_lopsided or other.is_lopsided,
         )
 
 
@@ -106,30 +111,18 @@ def only_moves(value: Value) -> bool:
     return (op.moves and not has_own_derivative) or is_made_by(value, "select_n")
 
 
-def _accumulated(value: Value, monoid: Monoid) -> Value | None:
-    """The frames of which `value` is the running sum or product."""
+def _accumulated(value: Value) -> Value | None:
+    """The frames of which `value` is the running sum."""
     if isinstance(value.op, Map) and isinstance(value.op.node, Pick) and isinstance(value.operands[0].op, Recurrence):
         kind = value.operands[0].op.accumulator
-        return value.operands[0].operands[0] if isinstance(kind, Running) and kind.monoid is monoid else None
+        return value.operands[0].operands[0] if isinstance(kind, Running) and kind.monoid is Monoid.SUM else None
     return None
-
-
-def _sources(value: Value, names: Sequence[str]) -> list[Value]:
-    return ancestors([value], lambda x: bool(x.axes) and (only_moves(x) or is_made_by(x, *names)))
 
 
 def _drifts(value: Value) -> bool:
     """Whether it may be linear in a position or in a running sum."""
-    sources = [x for x in _sources(value, (*_SCALINGS, *_SUMS, "complex")) if x.axes]
-    return any((isinstance(x.op, Index) and x.dtype != bool) or _accumulated(x, Monoid.SUM) for x in sources)
-
-
-def _grows(value: Value) -> bool:
-    """Whether one of its factors may grow or shrink without end."""
-    return any(
-        (is_made_by(x, "exp", "exp2", "pow") and _drifts(x.operands[-1])) or _accumulated(x, Monoid.PRODUCT)
-        for x in _sources(value, _SCALINGS)
-    )
+    sources = ancestors([value], lambda x: bool(x.axes) and (only_moves(x) or is_made_by(x, *_LINEAR)))
+    return any((isinstance(x.op, Index) and x.dtype != bool) or _accumulated(x) for x in sources if x.axes)
 
 
 def _scaled(logs: Sequence[Log], number: complex, *scale: Element) -> list[Log]:
@@ -139,7 +132,7 @@ def _scaled(logs: Sequence[Log], number: complex, *scale: Element) -> list[Log]:
 def _inverse(term: Term) -> Term:
     factors = tuple(x._replace(is_inverted=not x.is_inverted) for x in term.factors)
     powers = tuple(Power(base, -exponent) for base, exponent in term.powers)
-    return Term(1 / term.number, factors, powers, tuple(_scaled(term.logs, -1)), (), term.is_complex)
+    return term._replace(number=1 / term.number, factors=factors, powers=powers, logs=tuple(_scaled(term.logs, -1)))
 
 
 class Expander:
@@ -219,11 +212,6 @@ class Expander:
             except Inseparable:
                 number = self._by_facts(value, where)
                 return [Term(number)] if number else []
-        if self.sides(*where) and _grows(value):
-            try:
-                return self._terms(value, where)
-            except Inseparable:
-                pass
         return [Term(factors=(self.leaf(value, where),), is_complex=is_complex(value))]
 
     def _by_facts(self, value: Value, where: Shape) -> float:
@@ -237,8 +225,6 @@ class Expander:
         if only_moves(value):
             source = self.copied(value, where)
             return self.terms(source.value, source.where) if source else []
-        if frames := _accumulated(value, Monoid.PRODUCT):
-            return [Term(powers=(Power(Run(frames, where, value), 1),), is_complex=is_complex(value))]
         if isinstance(op := value.op, Segments) and op.monoid is Monoid.PRODUCT:
             powers = tuple(Power(run, sign) for sign, run in self._segment(op, value, where))
             return [Term(powers=powers, is_complex=is_complex(value))]
@@ -312,7 +298,8 @@ class Expander:
                 raise Inseparable
             return _product(self.terms(*first), [_inverse(below[0])])
         if name == "pow":
-            return self._power(self.leaf(*first), self.logs(*needs[1][:2]), in_complex)
+            logs = self.logs(*needs[1][:2])
+            return [self._power(self.leaf(*first), logs, in_complex)._replace(is_lopsided=self._is_one_sided(logs))]
         is_wave = name in ("cos", "sin")
         if name not in _EXPONENTIALS or (is_wave and in_complex):
             raise Inseparable
@@ -320,7 +307,11 @@ class Expander:
         if Log(-math.inf, 1) in logs and not is_wave:
             return []
         number = -1j if name == "sin" else 1
-        return [Term(number, logs=tuple(_scaled(logs, _EXPONENTIALS[name])), is_complex=in_complex or is_wave)]
+        term = Term(number, logs=tuple(_scaled(logs, _EXPONENTIALS[name])), is_complex=in_complex or is_wave)
+        return [term._replace(is_lopsided=not is_wave and self._is_one_sided(logs))]
+
+    def _is_one_sided(self, logs: Sequence[Log]) -> bool:
+        return self.sides(*(e for _, x, _ in logs for e in (x.where if isinstance(x, (Element, Run)) else [x]))) == 1
 
     def sum(self, left: list[Term], right: list[Term], sign: int) -> list[Term]:
         """`x[query] - x[key]` is exact for close frames, and would not be as the difference of two long sums."""
@@ -329,14 +320,14 @@ class Expander:
                 raise Inseparable
         return _few([*left, *(term.times(Term(sign)) for term in right)])
 
-    def _power(self, base: Element, logs: list[Log], in_complex: bool) -> list[Term]:
+    def _power(self, base: Element, logs: list[Log], in_complex: bool) -> Term:
         if self.sides(*base.where) or base.value.axes:
             raise Inseparable
         whole = [log.of * int(log.number.real) for log in logs if _is_whole(log) and isinstance(log.of, (int, Expr))]
         if len(whole) == len(logs):  # so the base may be negative
-            return [Term(powers=(Power(base, sum(whole)),), is_complex=in_complex)]
+            return Term(powers=(Power(base, sum(whole)),), is_complex=in_complex)
         rate = self.b.once(("log", base.value), lambda: self.b.pointwise("log", base.value))
-        return [Term(logs=tuple(_scaled(logs, 1, Element(rate, base.where))), is_complex=in_complex)]
+        return Term(logs=tuple(_scaled(logs, 1, Element(rate, base.where))), is_complex=in_complex)
 
     def logs(self, value: Value, where: Shape) -> list[Log]:
         """The element as a plain sum, as an exponent must be."""
@@ -368,7 +359,7 @@ class Expander:
         if only_moves(value):
             source = self.copied(value, where)
             return self.logs(source.value, source.where) if source else []
-        if frames := _accumulated(value, Monoid.SUM):
+        if frames := _accumulated(value):
             return [Log(1, Run(frames, where, value))]
         if isinstance(op, Segments) and op.monoid is Monoid.SUM:
             return [Log(sign, run) for sign, run in self._segment(op, value, where)]

@@ -22,6 +22,7 @@ FOUND_IN_THE_DATA = {
     Flag.OUT_OF_RANGE: (
         "on this data, a sum over time that was reordered to stream overflows, divides by zero, cancels or is NaN.",
         Reason.FUTURE,
-        "Scale the signal towards 1, add an epsilon to the divisor, or compute it in a wider dtype.",
+        "Scale the signal towards 1, add an epsilon to the divisor, or compute it in a wider dtype.\n"
+        "Keep a decay in one exponent, exp(G[:, None] - G), since exp(G) and exp(-G) leave the range of floats.",
     ),
 }

@@ -16,6 +16,7 @@ _GENERATORS = [
     ("rankings", reductions.rankings, 3),
     ("fills", reductions.fills, 6),
     ("parallel", parallel.sums_over_the_past, 6),
+    ("weights", parallel.any_weights, 4),
     ("parallel", parallel.convolutions_by_fft, 2),
     ("parameters", corners.parameters, 12),
     ("absent", corners.absent, 3),

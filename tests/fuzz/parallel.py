@@ -60,6 +60,54 @@ def sums_over_the_past(rng):
     return program
 
 
+_SEQUENCES = ["v", "u", "jnp.tanh(u)", "jnp.cumprod(jnp.exp(a / 4))", "jnp.exp(c / 4)", "0.9 ** t", "(t % 3)"]
+_DRIFTS = ["c", "c", "c", "(t / -8)", "(t // 2 * -0.2)", "jnp.cumsum(a * (t % 2))", "a"]
+_PLACES = [
+    *["{}[:, None]"] * 4,
+    *["{}[None]"] * 4,
+    *["lag({}, 2)[:, None]", "lag({})[None]", "{}[t // 2 * 2][None]", "{}[t // 2][None]", "{}[:1, None]"],
+    *["{}[jnp.maximum(gap, 0)]", "{}[i]", "{}[j]", "{}[jnp.minimum(i, j)]", "{}[(i + j) // 2]", "{}[i - j % 2]"],
+]
+_SPLITS = ["gap < 2", "gap % 2 == 0", "j % 2 == 0", "i % 4 < 2", "j < 3", "i // 4 == j // 4", "v > 0", "i > 2 * j"]
+
+
+def _exponent(rng):
+    drift = rng.choice(_DRIFTS)
+    forms = [
+        *[f"({drift}[:, None] - {drift})"] * 2,
+        *[f"({rng.choice(_PLACES).format(drift)} - {rng.choice(_PLACES).format(drift)})"] * 3,
+        *[rng.choice(_PLACES).format(drift), "(-0.2 * gap)", "(w[j % 2, i % 2] * gap / 8)", "(a * gap)", "between"],
+        "(cs[i, i % 2] - cs[j, i % 2])",
+    ]
+    if rng.random() < 0.3:
+        return f"({_exponent(rng)} {rng.choice('+-')} {rng.choice(forms)} / 2)"
+    return rng.choice(forms)
+
+
+def _weight(rng, depth):
+    if depth == 0 or rng.random() < 0.25:
+        curve = rng.choice(["jnp.exp", "jnp.exp", "jnp.exp2", "1.5 ** ", "jnp.cos", "jnp.sin"])
+        leaves = [rng.choice(_PLACES).format(rng.choice(_SEQUENCES)), f"{curve}({_exponent(rng)})"] * 3
+        return rng.choice([*leaves, "(x @ w @ x.T)", "w[0, 0] ** abs(gap)", "w[0, gap % 2]"])
+    a, b = _weight(rng, depth - 1), _weight(rng, depth - 1)
+    forms = [*[f"({a} * {b})"] * 4, f"({a} - {b})", f"({a} + 0.5)", f"({a} ** 2)", f"({a} / jnp.exp({_exponent(rng)}))"]
+    return rng.choice([*forms, f"jnp.where({rng.choice(_SPLITS)}, {a}, {b})", f"jnp.exp(1j * {_exponent(rng)}).imag"])
+
+
+def any_weights(rng):
+    """Arithmetic on queries, keys and distances, whether it factors or not."""
+    mask = rng.choice(["gap >= 0"] * 4 + ["gap > 0", "gap >= -1", "gap >= 2", "i // 4 >= j // 4"])
+    summed = f"jnp.where({mask}, {_weight(rng, rng.randint(0, 2))}, 0) @ x"
+    lines = [
+        "t, (i, j), (v, u) = jnp.arange(len(x)), jnp.indices((len(x), len(x))), (x @ w).T",
+        "gap, a, cs = i - j, jax.nn.log_sigmoid(u + 1), jnp.cumsum(-abs(x) / 4, 0)",
+        "c, between = jnp.cumsum(a), jnp.cumsum(jnp.where(gap > 0, a[:, None], 0), 0)",
+        "return " + rng.choice([*[summed] * 5, f"jnp.where({mask}, {_exponent(rng)} + v, -inf).max(1)"]),
+    ]
+    refusals = {Reason.MEMORY, Reason.FUTURE, Reason.NO_RULE}
+    return Program(lines, refusals=refusals, may_stop=True, is_differentiable="max(1)" not in lines[-1])
+
+
 def convolutions_by_fft(rng):
     kernel, is_any = rng.choice(
         [
