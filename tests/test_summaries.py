@@ -53,6 +53,16 @@ def test_overflow_underflow_and_division_by_zero_raise_at_the_end():
     assert model.end(model.init(), X[:4] * 1e25, length=4, return_state=True)[0].flags == Flag.OUT_OF_RANGE
 
 
+@pytest.mark.parametrize("term", [lambda x: x * x.max(), lambda x: (x - x.mean()) * x.min()])
+def test_terms_that_overflow_offline_raise_though_their_sum_is_small(term):
+    x = np.float32([1, -1] * 4) * 3e19
+    stream = pulsify(lambda x: term(x).sum(), 4).bind(x).stream()
+    stream.push(x)
+    assert not np.isfinite(term(jnp.asarray(x))).any()
+    with pytest.raises(PulsifyError, match="overflows"):
+        stream.close()
+
+
 def test_a_residual_that_cancels_raises():
     def residual(estimate, target):
         return ((estimate - estimate @ target / (target @ target) * target) ** 2).sum()

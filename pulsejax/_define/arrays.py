@@ -1,5 +1,7 @@
 """Small array functions. They use NumPy on what is known while tracing, so that it costs a step nothing."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -60,3 +62,8 @@ def window(x: Array, axis: int, start: int, size: int) -> Array:
         return x
     padding = [(before, size - before - (hi - lo), 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
     return lax.pad(x, np.zeros((), x.dtype), padding)
+
+
+def greatest_product(factors: Sequence[Array]) -> Array:
+    """A bound on the product of any of them, since offline may multiply in another order."""
+    return lax.stop_gradient(functools.reduce(jnp.multiply, (jnp.maximum(jnp.abs(x), 1) for x in factors)))

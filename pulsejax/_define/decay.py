@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from pulsejax._define import totals
-from pulsejax._define.arrays import Array, along, where
+from pulsejax._define.arrays import Array, along, greatest_product, where
 from pulsejax._define.totals import Carry
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Decaying, Role
@@ -59,15 +59,10 @@ def advance(kind: Decaying, carry: Carry, real: Array, *arrays: Array) -> tuple[
         y, carry = _maximum(carry, operands)
         return y, _of_frames(jnp.isnan(y)), carry
     y, (state, lost, *peak) = _sum(kind, carry, operands)
-    largest = jnp.maximum(carry[2], _greatest_product(operands[Role.KEY]).max())
-    is_safe = largest * _greatest_product(operands[Role.QUERY]) < float(jnp.finfo(y.dtype).max) ** _RANGE
+    keys, queries = ([_of_frames(jnp.abs(x)) for x in operands[role]] for role in (Role.KEY, Role.QUERY))
+    largest = jnp.maximum(carry[2], greatest_product(keys).max())
+    is_safe = greatest_product([largest, *queries]) < float(jnp.finfo(y.dtype).max) ** _RANGE
     return y, ~is_safe | _of_frames(~(jnp.abs(y) < np.inf)), (state, lost, largest, *peak)
-
-
-def _greatest_product(factors: Sequence[Array]) -> Array:
-    """At each frame, a bound on the product of any of them, since offline may multiply in another order."""
-    sizes = [jnp.maximum(_of_frames(jnp.abs(lax.stop_gradient(x))), 1) for x in factors]
-    return _product(sizes) if sizes else jnp.ones((), np.float32)
 
 
 def _of_frames(x: Array) -> Array:

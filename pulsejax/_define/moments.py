@@ -13,16 +13,19 @@ import numpy as np
 from jax import lax
 
 from pulsejax._define import totals
-from pulsejax._define.arrays import Array, along, where
+from pulsejax._define.arrays import Array, along, greatest_product, where
 from pulsejax._define.totals import Carry
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Moments
 
-_SAW_NAN = 2
+_SAW_NAN = np.inf
 
 
 def carry_of(count: int, shape: tuple[int, ...], dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
-    """The sums and what they have lost; the top of `log`; the mass of the weights; 0, 1 or NaN seen; the means."""
+    """The sums and what they have lost; the top of `log`; the mass of the weights; what was seen; the means.
+
+    What was seen is 0 before the first term, then a bound on the terms of at least 1, and infinite after a NaN.
+    """
     sums = totals.carry_of(Monoid.SUM, (2**count, *shape), dtype)
     return [*sums, *[jax.ShapeDtypeStruct(shape, sums[0].dtype)] * (3 + count)]
 
@@ -46,7 +49,7 @@ def advance(kind: Moments, carry: Carry, real: Array, weight: Array, log: Array,
     weight, *ys = (totals.masked(Monoid.SUM, moments, real, axis, x) for x in (weight, *xs))
     counts = weight != 0 if kind.masked else along(real, axis, weight)
     is_nan = functools.reduce(jnp.logical_or, map(jnp.isnan, (weight, log, *ys)))
-    seen = jnp.maximum(seen, jnp.where(counts, jnp.where(is_nan, _SAW_NAN, 1), 0).max(axis, keepdims=True))
+    sizes = [weight]
     new_top = lax.stop_gradient(jnp.maximum(top, log.max(axis, keepdims=True)))
     decay, weight = jnp.exp(top - new_top), weight * jnp.exp(log - new_top)
     # What a mask hides may be anything. Elsewhere a term of zero weight still has a derivative in that weight.
@@ -56,6 +59,9 @@ def advance(kind: Moments, carry: Carry, real: Array, weight: Array, log: Array,
     new_means = [
         lax.stop_gradient(m + (share * (y - m)).sum(axis, keepdims=True)) for y, m in zip(ys, means, strict=True)
     ]
+    sizes += [y - m for y, m in zip(ys, new_means, strict=True)]
+    size = jnp.where(is_nan, _SAW_NAN, jnp.fmin(greatest_product(sizes), jnp.finfo(top.dtype).max))
+    seen = jnp.maximum(seen, jnp.where(counts, size, 0).max(axis, keepdims=True))
     offsets = [old - new for old, new in zip(means, new_means, strict=True)]
     subsets = itertools.product(*([1, y - m] for y, m in zip(ys[::-1], new_means[::-1], strict=True)))
     added = jnp.stack([functools.reduce(jnp.multiply, parts, weight).sum(axis, keepdims=True) for parts in subsets])
@@ -66,15 +72,16 @@ def advance(kind: Moments, carry: Carry, real: Array, weight: Array, log: Array,
 def finish(kind: Moments, carry: Carry, factor: Array, shift: Array, *centres: Array) -> list[Array]:
     """The sum, whether it is out of range, and the largest exponent.
 
-    It is out of range if the sum or its factor overflowed, or is so large that the other may have underflowed. A NaN
-    that came in is no such case: offline gives it too.
+    It is out of range if the sum, its factor or a term overflowed, or is so large that another may have underflowed. A
+    NaN that came in is no such case: offline gives it too.
     """
     top, seen, means = carry[2], carry[4] != 0, carry[5:]
-    moment = _moved(carry[0], [mean + c for mean, c in zip(means, centres, strict=True)])[-1]
+    offsets = [mean + c for mean, c in zip(means, centres, strict=True)]
+    moment = _moved(carry[0], offsets)[-1]
     # A sum of no terms is 0, whatever its factor is: a softmax over no frames divides by 0.
     shift, factor = (jnp.where(seen, x, 0) for x in (shift, factor))
     scale = jnp.exp(top + shift) * factor
     largest = jnp.finfo(top.dtype).max ** 0.8
-    is_lost = ~(jnp.abs(scale) < largest) | ~(jnp.abs(moment) < largest)
+    is_lost = ~(jnp.abs(moment) < largest) | ~(greatest_product([carry[4], scale, *offsets]) < largest)
     is_nan = functools.reduce(jnp.logical_or, map(jnp.isnan, (factor, shift, *centres)), carry[4] == _SAW_NAN)
     return [jnp.squeeze(y, kind.axis) for y in (moment * scale, is_lost & seen & ~is_nan, top + shift)]
