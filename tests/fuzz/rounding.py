@@ -23,6 +23,8 @@ _EXACT = set(
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "rem", "convert_element_type"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _SUMS = {"reduce_sum", "cumsum", "cumlogsumexp", "reduce_window_sum", *_PRODUCTS}
+# XLA folds these with the C library, and approximates them when it runs.
+_FOLDED = {name: getattr(np, name) for name in "cos exp expm1 log log1p sin tanh".split()}
 _EITHER_ZERO = {"max", "min", "clamp", "reduce_max", "reduce_min", *_SUMS}
 
 
@@ -77,6 +79,8 @@ class _Run:
         if self.wide and eqn.primitive.name in _SUMS and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
             params = params | ({"preferred_element_type": None} if eqn.primitive.name in _PRODUCTS else {})
             return [np.asarray(eqn.primitive.bind(*(x.astype(np.float32) for x in arrays), **params)).astype(dtype)]
+        if self.wide and eqn.primitive.name in _FOLDED:
+            return [np.asarray(_FOLDED[eqn.primitive.name](_widened(arrays[0]))).astype(dtype)]
         results = eqn.primitive.bind(*map(jnp.asarray, arrays), **params)
         return [np.asarray(y) for y in (results if eqn.primitive.multiple_results else [results])]
 
