@@ -53,6 +53,12 @@ def test_a_comparison_may_flip_only_within_rounding():
     assert not accepts(above, x, [False, False])
 
 
+def test_a_function_may_reach_its_limit_only_within_rounding():
+    x, is_saturated = np.float32([6, *range(9, 60)]), lambda x: jnp.tanh(x).astype(int)
+    assert accepts(is_saturated, x, np.int32(x > 6))
+    assert not accepts(is_saturated, x, np.ones(len(x), np.int32))
+
+
 def test_arithmetic_on_positions_has_no_tolerance():
     index = lambda x: ((jnp.arange(len(x)) + 2**24) * 0.5).astype(int)
     assert not accepts(index, normal(4), index(normal(4)) + 1)

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import core
 
 _RUNS = 48
+_ERROR = 1.5  # the most roundings by which one operation may be off
 _MARGIN = 2  # how many spreads a value may lie outside the runs
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 _EXACT = set(
@@ -23,8 +24,7 @@ _EXACT = set(
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "rem", "convert_element_type"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _SUMS = {"reduce_sum", "cumsum", "cumlogsumexp", "reduce_window_sum", *_PRODUCTS}
-# XLA folds these with the C library, and approximates them when it runs.
-_FOLDED = {name: getattr(np, name) for name in "cos exp expm1 log log1p sin tanh".split()}
+_SATURATING = {"tanh", "logistic", "erf"}  # XLA's own variants of these differ on where they reach 1
 _EITHER_ZERO = {"max", "min", "clamp", "reduce_max", "reduce_min", *_SUMS}
 
 
@@ -72,22 +72,21 @@ class _Run:
             results[0] = self._flushed(self._fused(eqn, arrays, results[0]), max(arrays[0].shape, default=1))
         if self.rng and name in _EITHER_ZERO and _is_inexact(results[0]):
             results[0] = np.where((results[0] == 0) & (self.rng.random() < 0.5), -results[0], results[0])
-        return [self._jittered(y) for y in results] if rounds else results
+        return [self._jittered(y, at_the_bound=name in _SATURATING) for y in results] if rounds else results
 
     def _bind(self, eqn, arrays):
         params, dtype = eqn.params, eqn.outvars[0].aval.dtype if eqn.outvars else None
         if self.wide and eqn.primitive.name in _SUMS and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
             params = params | ({"preferred_element_type": None} if eqn.primitive.name in _PRODUCTS else {})
             return [np.asarray(eqn.primitive.bind(*(x.astype(np.float32) for x in arrays), **params)).astype(dtype)]
-        if self.wide and eqn.primitive.name in _FOLDED:
-            return [np.asarray(_FOLDED[eqn.primitive.name](_widened(arrays[0]))).astype(dtype)]
         results = eqn.primitive.bind(*map(jnp.asarray, arrays), **params)
         return [np.asarray(y) for y in (results if eqn.primitive.multiple_results else [results])]
 
-    def _jittered(self, x):
+    def _jittered(self, x, at_the_bound=False):
         if self.rng is None or not _is_inexact(x):
             return x
-        error = float(jnp.finfo(x.dtype).eps) * self.rng.uniform(-1.5, 1.5, x.shape)
+        share = self.rng.choice([-1, 1]) if at_the_bound else self.rng.uniform(-1, 1, x.shape)
+        error = _ERROR * float(jnp.finfo(x.dtype).eps) * share
         if x.dtype.kind == "c":
             error = error * np.exp(2j * np.pi * self.rng.random(x.shape))
         moved = _widened(x) * (1 + error)
