@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._ir.values import ancestors
 from pulsejax._plan import pulses
@@ -32,6 +34,7 @@ def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, 
     What is refused as it is written is tried again: trusting facts that limit its length, and then with its sums over
     the whole past as recurrences. The refusal is that of the last attempt, which got furthest.
     """
+    _check_dtypes(graph)
     trusting = factoring = False
     while True:
         b = Builder(graph, domain, weights, rules(), trusting)
@@ -47,6 +50,13 @@ def make_plan(graph: Graph, domain: Domain, weights: Sequence[Any], pulse: int, 
                 trusting, factoring = False, True
             else:
                 raise
+
+
+def _check_dtypes(graph: Graph) -> None:
+    for eqn in graph.walk():
+        if any(jax.dtypes.canonicalize_dtype(v.dtype, allow_extended_dtype=True) != v.dtype for v in eqn.outputs):
+            advice = "Call bind under jax.enable_x64(True), instead of turning it on inside the function."
+            raise PulsifyError("this has 64 bits, and JAX is set to 32.", Reason.TRACE, [eqn.line], advice)
 
 
 def _passes(b: Builder, graph: Graph, weights: Sequence[Any], pulse: int, unit: int, may_cache: bool) -> Plan:

@@ -206,3 +206,14 @@ def test_state_narrower_than_a_byte():
         return jnp.pad((3 * x).astype(jnp.int4), ((2, 0), (0, 0)))[:-2].astype(int) + x
 
     np.testing.assert_array_equal(run(pulsify(fn, 4).bind(X).stream(), X, 4), fn(jnp.asarray(X)))
+
+
+def test_64_bits_that_are_on_only_inside_the_function_are_refused_with_a_way_forward():
+    def fn(x):
+        with jax.enable_x64(True):
+            return (x.astype(np.float64) + 1e9 - x[:1] - 1e9).astype(np.float32)
+
+    with pytest.raises(PulsifyError, match=r"(?s)64 bits.*test_host\.py.*bind under"):
+        pulsify(fn, 4).bind(X)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(pulsify(fn, 4)(X), fn(jnp.asarray(X)), atol=1e-6)
