@@ -208,6 +208,7 @@ def halved_until_small(limit):
         (lambda w: lambda t: jnp.cumsum(jnp.asarray(w)[t], 0), TABLE, RARE_ROW, TOKENS, "other weights"),
         (lambda gain: lambda x: x + gain * jnp.pad(x, (900, 0))[:-900], 0.5, 0.6, X[:, 0], "other results"),
         (lambda k: lambda t: (t % k).sum(), 5, 6, TOKENS, "other results"),
+        (lambda most: lambda x: jnp.cumsum(x.clip(max=most) / 2), 100, 200, X[:, 0], "other numbers"),
         (halved_until_small, 1.0, 2.0, X[:, 0], "another program"),
     ],
 )

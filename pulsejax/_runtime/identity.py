@@ -6,7 +6,7 @@ Nothing here depends on how JAX spells a program, on the order of a plan's value
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from pulsejax._lower.flat.graphs import Unsupported
 from pulsejax._runtime import trial
 from pulsejax._runtime.engine import Engine, environment
 from pulsejax._runtime.sketch import Sketch, as_bytes, distance, on_host, sketch
-from pulsejax._trace.graph import Graph
+from pulsejax._trace.graph import Eqn, Graph, Var
 from pulsejax._trace.run import is_key
 
 # Relative differences that count as rounding: under the versions and the platform of the saving, and under others.
@@ -46,6 +46,7 @@ class Identity(TypedDict):
     inputs: list[list[Any]]
     outputs: list[list[Any]]
     weights: list[Weight]
+    numbers: NotRequired[list[float]]
     length: int | None
     results: list[Sketch]
     program: str | None
@@ -89,6 +90,8 @@ def adopted(engine: Engine, theirs: Identity, read: Callable[[int, Any], Any]) -
         may_tip = is_elsewhere and floats and not _is_inexact(output.dtype)
         if distance(a, b) > (_DECISIONS if may_tip else tolerance):
             raise Mismatch("other results on the same input")
+    if not is_elsewhere:
+        _compare_numbers(ours["numbers"], theirs.get("numbers", []))
     buffers = []
     for k, shapes in enumerate(engine.planned.plan.state_shapes.values()):
         first, *others = (read(j, shapes) for j in _sources(k, ours["buffers"], theirs["buffers"], tolerance))
@@ -156,6 +159,16 @@ def _compare_weights(ours: Sequence[Weight], theirs: Sequence[Weight], tolerance
         raise Mismatch("other weights")
 
 
+def _compare_numbers(ours: Sequence[float], theirs: Sequence[float]) -> None:
+    """The trials need not reach a threshold. A number that only either side has may be a matter of spelling."""
+
+    def has_own(some: Sequence[float], others: Sequence[float]) -> bool:
+        return not np.isclose(np.reshape(some, (-1, 1)), others, _WEIGHTS[0], 0).any(1).all()
+
+    if has_own(ours, theirs) and has_own(theirs, ours):
+        raise Mismatch("other numbers in its code")
+
+
 def _describe(engine: Engine, length: int | None) -> Identity:
     planned, plan = engine.planned, engine.planned.plan
     trials = [] if length is None else trial.run_trials(engine, length)
@@ -180,6 +193,7 @@ def _describe(engine: Engine, length: int | None) -> Identity:
         weights=engine.once(
             "weights", lambda: list(_weights(planned.graph, engine.originals, planned.signature.control_places))
         ),
+        numbers=_numbers(planned.graph),
         length=length,
         results=[sketch(ys, _FLOOR) for ys in zip(*(run.outputs for run in trials), strict=True)],
         program=None if trials else _program(planned.graph),
@@ -201,6 +215,20 @@ def _weights(graph: Graph, arguments: Sequence[Any], controls: Sequence[int]) ->
 def _arrays(graph: Graph) -> list[Any]:
     """The constants that are the same at every length."""
     return [v.constant for v in graph.constants() if isinstance(v.constant, (np.ndarray, np.generic, jax.Array))]
+
+
+def _numbers(graph: Graph) -> list[float]:
+    """The sizes of its float scalars. A reciprocal counts as the number, since `x / 2` is `x * 0.5`."""
+    on_floats = (eqn for eqn in graph.walk() if any(_is_inexact(v.dtype) for v in (*eqn.inputs, *eqn.outputs)))
+    given = [v.constant for eqn in on_floats for v in eqn.inputs if _is_number(v, eqn)]
+    sizes = {float(abs(x.item())) for x in given}
+    return sorted({max(size, 1 / size) for size in sizes if size != 1 and 1e-300 < size < np.inf})
+
+
+def _is_number(v: Var, user: Eqn) -> bool:
+    """An integer counts where it becomes a float, and not as an index."""
+    is_scalar = isinstance(v.constant, (np.ndarray, np.generic, jax.Array)) and v.constant.size == 1
+    return is_scalar and (_is_inexact(v.dtype) or user.name == "convert_element_type")
 
 
 def _program(graph: Graph) -> str:
