@@ -108,6 +108,18 @@ def test_an_index_that_fails_on_long_inputs_sets_the_limit(index, limit, cause):
         model.stream().push(np.zeros(model.max_length + 1, "f"))
 
 
+def test_a_divisor_at_the_end_of_int32():
+    assert_pushes_equal(lambda x: jnp.zeros(len(x) + 3).at[t(x) + jnp.clip(t(x) % (2**31 - 1), 0, 3)].max(x), X)
+
+
+def test_a_wide_end_whose_indices_would_overflow_only_at_a_late_clock():
+    def fn(x):
+        x = jnp.pad(x, (1, -len(x) % 4), "reflect")
+        return x - x[:2].sum()
+
+    np.testing.assert_allclose(pulsify(fn, 4)(normal(24)), fn(normal(24)), atol=1e-6)
+
+
 def test_a_mask_of_float_positions_ends_where_floats_skip_frames():
     def fn(x):
         lag = t(x, "f")[:, None] - t(x, "f")

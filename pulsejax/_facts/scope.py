@@ -82,6 +82,10 @@ class Scope:
 
         A comparison of two long positions overflows only near the horizon, and then the plan's clock stops short.
         """
+        # A shifted position is divided as that position plus nearly the divisor.
+        divisors = (atom.args[1] for atom in atoms(form) if atom.kind == "div" and not cells(atom.args[0]))
+        if any(bounds(divisor)[1] > LARGEST_POSITION for divisor in divisors):
+            return False
         parts = (*critical_parts(form), *unsaturated_parts(form), *numbers_in(form))
         return all(self.stays_within(part, shape, _room(part)) > self.horizon // 4 for part in parts)
 

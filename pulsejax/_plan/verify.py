@@ -38,12 +38,17 @@ def verify_tiles(plan: Plan, tick: Tick, tiles: Tiles) -> None:
     for kept, size in storage.demands(tiles):
         if size > plan.sizes.get(kept, -1):
             _fail(kept.value, f"a step of {tick.width} pulses reads more of a {kept.kind} than is kept")
-    most = min(plan.clock.horizon, plan.longest // plan.pulse + 1)
-    for formula in set(clock.formulas(tiles)):
-        if not clock.fits_int32(formula, tick.clock, most):
-            _fail(None, "an index can overflow int32")
+    if tick.last is None or tick in plan.ticks:
+        verify_indices(plan, tick, min(plan.clock.horizon, plan.longest // plan.pulse + 1))
     if tick.last is None:
         _check_length_is_unused(plan, tiles)
+
+
+def verify_indices(plan: Plan, tick: Tick, most: float) -> None:
+    """For a clock of up to `most`. A wide end may not reach the horizon, but its caller knows the clock."""
+    for formula in set(clock.formulas(plan.step(tick).tiles)):
+        if not clock.fits_int32(formula, tick.clock, most):
+            _fail(None, "an index can overflow int32")
 
 
 def _fail(value: Value | None, problem: str) -> NoReturn:

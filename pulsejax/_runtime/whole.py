@@ -14,6 +14,7 @@ from pulsejax._errors import PulsifyError
 from pulsejax._events import listed
 from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
+from pulsejax._plan.verify import verify_indices
 from pulsejax._runtime.planned import Planned
 
 
@@ -67,6 +68,7 @@ def _scan(
             )
         state, steps = lax.scan(lambda state, chunk: program.step(weights, state, chunk, width), state, chunks)
     rest = [port.frames(x, done, None) for port, x in zip(ports, arrays, strict=True)]
+    verify_indices(planned.plan, program.end_tick(pulses - count * width), min(pulses, planned.plan.clock.horizon))
     state, results = program.end(weights, state, rest, length - done, pulses - count * width)
     for k, out in enumerate(planned.outputs):
         if (axis := out.axis) is not None:
