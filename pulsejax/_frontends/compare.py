@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsejax._errors import PulsifyError, Reason
+from pulsejax._frontends import wide_integers
 
 Arrays = Sequence[np.ndarray]
 
@@ -45,7 +46,9 @@ class Comparisons:
         compiled = lowered.compile(_QUICK_TO_COMPILE if is_traced else None)
         arrays = [_draw(rng, x) if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in inputs]
         for _ in range(_TRIES):
-            found, expected = [np.asarray(y) for y in compiled(weights, arrays)], theirs(arrays)
+            with wide_integers.refused_as_itself():
+                found = [np.asarray(y) for y in compiled(weights, arrays)]
+            expected = theirs(arrays)
             problem = _difference(found, expected, expected)
             if problem:
                 # Some models amplify rounding. Then the original cannot agree with itself any better.

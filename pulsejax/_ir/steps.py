@@ -30,6 +30,7 @@ class Flag(enum.IntFlag):
     OUT_OF_RANGE = 32
     BAD_LEAD = 64
     BELOW_FILL = 128
+    NEEDS_64_BITS = 256
 
 
 class Check(NamedTuple):

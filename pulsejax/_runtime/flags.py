@@ -19,6 +19,11 @@ FOUND_IN_THE_DATA = {
         Reason.FUTURE,
         "Mask with an infinite fill, and replace NaN scores with jnp.nan_to_num before the mask.",
     ),
+    Flag.NEEDS_64_BITS: (
+        "an integer of the imported model needs 64 bits, and JAX is set to 32.",
+        Reason.TRACE,
+        'Call jax.config.update("jax_enable_x64", True) first.',
+    ),
     Flag.OUT_OF_RANGE: (
         "on this data, a sum over time that was reordered to stream overflows, divides by zero, cancels or is NaN.",
         Reason.FUTURE,

@@ -180,3 +180,14 @@ def test_the_piper_voice_speaks(tmp_path, capsys):
     assert float(printed.split()[-1]) < 1e-4
     assert len(samples) > 0.3 * rate
     assert samples.std() > 0.01
+
+
+@pytest.mark.parametrize("grow", ["z = Mul (x, x)", "f = Cast <to = 1> (x) g = Mul (f, f) z = Cast <to = 7> (g)"])
+def test_an_integer_that_needs_64_bits_raises(grow):
+    graph = written(f"<int64 m = {{1001}}> {{ {grow} y = Mod (z, m) }}", "int64[T] x", "int64[T] y")
+    fn, x = from_onnx(graph), np.arange(9)
+    stream = pulsify(fn, 4).bind(x).stream()
+    np.testing.assert_array_equal(stream.push(x[:8]), runtime(graph, x[:8])[0])
+    for run in fn, stream.push:
+        with pytest.raises((PulsifyError, RuntimeError), match="needs 64 bits"):
+            jax.block_until_ready(run(x + 50_000))

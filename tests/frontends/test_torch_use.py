@@ -169,6 +169,36 @@ def test_double_precision_when_jax_has_it():
         np.testing.assert_allclose(from_torch(module)(x), original(module, x)[0], atol=1e-14)
 
 
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda n: n * 1_000_003,
+        lambda n: n.cumsum(0) * 50_000,
+        lambda n: (n << 19).cumsum(0),
+        lambda n: n**3,
+        lambda n: (n.float() * 1e6).long(),
+        lambda n: torch.stack([n, n, n], 1).prod(1),
+        lambda n: torch.arange(0, 2**25 * len(n), 2**25) + 0 * n,
+    ],
+)
+def test_an_integer_that_needs_64_bits_raises_offline_and_in_a_stream(grow):
+    module = Call(lambda self, n: grow(n) % 1001)
+    fn, small, large = from_torch(module), np.arange(20, dtype=np.int32), np.arange(4000, 4080, dtype=np.int32)
+    model = assert_streams_like_torch(module, small, 4, 0)
+    assert model.stream().engine == pulsify(jnp.abs).bind(small).stream().engine
+    assert_same(leaves(jax.jit(jax.vmap(lambda n: fn(n)))(small[None])[0]), original(module, small))
+    for run in (
+        fn,
+        eqx.filter_jit(fn),
+        model.stream().push,
+        lambda n: pulsify(eqx.filter_vmap(fn), 4, in_axes=1)(n[None]),
+    ):
+        with pytest.raises((PulsifyError, RuntimeError), match="needs 64 bits"):
+            jax.block_until_ready(run(large))
+    with jax.enable_x64():
+        assert_streams_like_torch(module, large.astype(np.int64), 4, 0)
+
+
 def test_the_first_use_catches_a_wrong_layer(monkeypatch):
     monkeypatch.setattr(norms, "affine", lambda x, scale, shift: jnp.multiply(x, scale))
     pulsed = pulsify(from_torch(stirred(nn.LayerNorm(4))))

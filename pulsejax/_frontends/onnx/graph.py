@@ -15,6 +15,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from pulsejax._errors import Line, PulsifyError, Reason
+from pulsejax._frontends import wide_integers
 from pulsejax._frontends.imported import lacks_64_bits, narrowed, needs_x64
 from pulsejax._frontends.onnx import movement, nn, pointwise, reductions, signal
 from pulsejax._frontends.onnx.load import array_of
@@ -36,6 +37,11 @@ _ON_SHAPES = frozenset(
 )
 # These can be as long as the input. They stay in JAX even when they are short, so that all lengths trace alike.
 _GROWING = frozenset("ConstantOfShape Expand Pad Range Tile".split())
+# These can leave the range of their operands.
+_MAY_OVERFLOW = frozenset(
+    """Abs Add Cast CastLike CumProd CumSum Einsum Gemm MatMul Mul Neg Pow PRelu ReduceL1 ReduceProd ReduceSum
+    ReduceSumSquare ScatterElements ScatterND Sub""".split()
+)
 _SHAPE_ONLY = frozenset(["Shape", "Size"])
 _ADVICE = {
     "Loop": "If it runs over time, export the layer as GRU, LSTM, RNN or CumSum. Or import its body, for lax.scan.",
@@ -127,8 +133,24 @@ class Node:
                 args.append(np.asarray(x.known).tolist() if k in self.static else x.for_jax())
         first = inputs[0].known if inputs and inputs[0] else None
         context = {"opset": self._opset, "outputs": len(self.outputs), "like": first}
-        results = self._rule.fn(*args, **self.attributes, **{k: v for k, v in context.items() if k in self._parameters})
+        options = self.attributes | {k: v for k, v in context.items() if k in self._parameters}
+        results = self._rule.fn(*args, **options)
+        if self.kind in _MAY_OVERFLOW and wide_integers.is_narrowed(results.dtype):
+            results = self._checked(results, args, options)
         return list(results) if isinstance(results, (list, tuple)) else [results]
+
+    def _checked(self, y: jax.Array, args: list[Any], options: dict[str, Any]) -> jax.Array:
+        """The same rule, on floats, gives the estimate."""
+        is_cast, index = self.kind.startswith("Cast"), 1 if self.kind.startswith("Scatter") else None
+        if is_cast and np.can_cast(args[0].dtype, y.dtype):
+            return y
+        places = [k for k, x in enumerate(args) if isinstance(x, jax.Array)]
+
+        def in_floats(*arrays: jax.Array) -> jax.Array:
+            floats = {k: x if k == index else wide_integers.as_float(x) for k, x in zip(places, arrays, strict=True)}
+            return floats[0] if is_cast else self._rule.fn(*(floats.get(k, x) for k, x in enumerate(args)), **options)
+
+        return wide_integers.checked(y, in_floats, [args[k] for k in places])
 
     def run(self, values: Mapping[str, Value], sizes: list[int]) -> list[Value]:
         inputs = [values[name] if name else None for name in self.inputs]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pulsejax._frontends import wide_integers
 from pulsejax._frontends.layers import indexing
 from pulsejax._frontends.onnx.rule import Rule, number, require
 
@@ -35,8 +36,10 @@ def _filled(shape: list[int], *, value: Any = None) -> Array:
 
 def _range(start: Any, limit: Any, delta: Any, *, like: np.ndarray, stash_type: int = 1) -> Array:
     start, limit, delta = map(number, (start, limit, delta))
-    steps = jnp.arange(max(math.ceil((limit - start) / delta), 0))
-    return (steps * delta + start).astype(jax.dtypes.canonicalize_dtype(like.dtype))
+    count, dtype = max(math.ceil((limit - start) / delta), 0), jax.dtypes.canonicalize_dtype(like.dtype)
+    if dtype.kind == "i":
+        return wide_integers.counted(start, delta, count, dtype)
+    return (jnp.arange(count) * delta + start).astype(dtype)
 
 
 def _reshape(x: Array, shape: list[int], *, allowzero: int = 0) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pulsejax._frontends import wide_integers
 from pulsejax._frontends.layers import indexing, spectral
 from pulsejax._frontends.layers.indexing import along, cut
 from pulsejax._frontends.torch.pointwise import cast
@@ -20,7 +21,7 @@ def _full(out: Out, fill: Any) -> Array:
 
 def _arange(out: Out, start: Any, step: Any) -> Array:
     if jnp.issubdtype(out.dtype, jnp.integer):
-        return lax.iota(out.dtype, out.shape[0]) * cast(step, out.dtype) + cast(start, out.dtype)
+        return wide_integers.counted(start, step, out.shape[0], out.dtype)
     return jnp.arange(out.shape[0]) * step + start
 
 

@@ -5,18 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import torch
 from jax import Array
 
 from pulsejax._errors import PulsifyError, Reason
+from pulsejax._frontends import wide_integers
 from pulsejax._frontends.imported import lacks_64_bits, narrowed, needs_x64
 from pulsejax._frontends.layers.pointwise import convert
 from pulsejax._frontends.places import called_from
 from pulsejax._frontends.torch import private
 from pulsejax._frontends.torch.table import rule_for
-from pulsejax._frontends.torch.values import Call, Value, calls_behind, evaluate, mapped, numpy_dtype, to_numpy
+from pulsejax._frontends.torch.values import Call, Value, calls_behind, evaluate, found, mapped, numpy_dtype, to_numpy
 
 # The result's dtype is known already, and the rest says where it is stored.
 _IGNORED = frozenset("dtype layout device pin_memory memory_format non_blocking implicit".split())
+# These can leave the range of their operands. A conversion can if it starts from floats.
+_GROWING = frozenset(
+    """abs add addmm addmv baddbmm bitwise_left_shift __lshift__ bmm col2im convolution cumprod cumsum dot einsum
+    index_put linear matmul mm mul mv neg pow prod rsub scatter_add square sub sum""".split()
+)
+_CONVERTING = frozenset(["_to_copy", "copy", "fill", "masked_fill"])
 
 
 class Program:
@@ -75,7 +84,34 @@ def _apply(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ar
         advice = "Write this step in another way."
         raise PulsifyError(f"{call.op} is not supported here: {error}.", Reason.NO_RULE, [call.line], advice) from error
     results = list(results) if isinstance(results, (list, tuple)) else [results]
-    return [_as_declared(call, y, out) for y, out in zip(results, outs, strict=True)]
+    declared = [_as_declared(call, y, out) for y, out in zip(results, outs, strict=True)]
+    if declared[0] is None or not _may_overflow(call):
+        return declared
+    return [_checked(call, declared[0], (*args, *defaults), options)]
+
+
+def _may_overflow(call: Call) -> bool:
+    if call.outputs[0].dtype != torch.int64 or not wide_integers.is_narrowed(np.dtype(np.int32)):
+        return False
+    name = call.op.overloadpacket.__name__
+    return name in _GROWING or (name in _CONVERTING and any(v.dtype.is_floating_point for v in call.inputs))
+
+
+def _checked(call: Call, y: Array, args: tuple[Any, ...], options: dict[str, Any]) -> Array:
+    """The same rule, on floats, gives the estimate."""
+    rule, out = rule_for(call.op), jax.ShapeDtypeStruct(y.shape, np.float32)
+    assert rule is not None
+    names = [p.name for p in private.parameters(call.op)]
+
+    def in_floats(*arrays: Array) -> Array:
+        rest = iter(arrays)
+        given = zip(names, mapped(Array, lambda _: next(rest), args), strict=False)
+        xs = [
+            x if name in ("index", "indices", "mask") else mapped(Array, wide_integers.as_float, x) for name, x in given
+        ]
+        return xs[0] * 2.0 ** xs[1] if "shift" in call.op.__name__ else rule(out, *xs, **options)
+
+    return wide_integers.checked(y, in_floats, list(found(Array, args)))
 
 
 def _as_declared(call: Call, y: Array | None, out: jax.ShapeDtypeStruct) -> Array | None:
