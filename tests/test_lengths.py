@@ -1,5 +1,6 @@
 """Python code that looks at the length, and library functions that do."""
 
+import functools
 import math
 import threading
 
@@ -16,6 +17,35 @@ from layers import attend, conv, normal, run, windowed
 from pulsejax import Flag, PulsifyError, pulsify
 
 X = normal(26, 4)
+
+
+def by_callback(fn, x):
+    return lax.map(lambda v: jax.pure_callback(fn, jax.ShapeDtypeStruct(v.shape, v.dtype), v), x)
+
+
+def test_a_callback_that_closes_over_the_length_is_refused():
+    for fn in (
+        lambda x: by_callback(lambda v: np.asarray(v) / np.float32(len(x)), x),
+        lambda x: by_callback(functools.partial(np.multiply, np.float32(len(x))), x),
+    ):
+        with pytest.raises(PulsifyError, match=r"(?s)different input lengths.*test_lengths\.py"):
+            pulsify(fn, 4).bind(X)
+
+    def odd_once(x):
+        gain = np.full(4, 3 if len(x) == 777 else 2, np.float32)
+        return by_callback(lambda v: np.asarray(v) * gain, x)
+
+    stream, x = pulsify(odd_once, 4).bind(X).stream(), normal(777, 4)
+    np.testing.assert_array_equal(stream.push(x), 2 * x[:776])
+    with pytest.raises(PulsifyError, match="777"):
+        stream.close()
+
+
+def test_so_is_a_function_among_the_parameters_of_a_primitive():
+    apply = jax.extend.core.Primitive("apply")
+    apply.def_abstract_eval(lambda v, fn: v)
+    with pytest.raises(PulsifyError, match="other parameters"):
+        pulsify(lambda x: lax.map(lambda v: apply.bind(v, fn=lambda v: v / len(x)), x), 4).bind(X)
 
 
 def padded_if_ragged(x):

@@ -18,9 +18,9 @@ from pulsejax._runtime.planned import Planned
 from pulsejax._runtime.progress import stage, waiting
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
-from pulsejax._runtime.surroundings import Surroundings
 from pulsejax._runtime.whole import run_whole
 from pulsejax._trace.source import calling_line
+from pulsejax._trace.surroundings import Surroundings
 
 _MOST_PLANS = 64
 

@@ -8,9 +8,9 @@ import jax
 from pulsejax import _cache
 from pulsejax._runtime.settings import Settings
 from pulsejax._runtime.signature import Signature
-from pulsejax._runtime.surroundings import Surroundings
 from pulsejax._trace import recipes
 from pulsejax._trace.sample import Regime, Sampler
+from pulsejax._trace.surroundings import Surroundings
 from pulsejax._trace.traces import Tracer
 
 

@@ -1,5 +1,6 @@
 """One jaxpr to a graph: calls inlined, dead equations dropped, sources kept."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from pulsejax import _compat
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._trace.counted import without_counters
 from pulsejax._trace.graph import Eqn, Graph, Var, live, map_param
-from pulsejax._trace.source import Source
+from pulsejax._trace.source import Source, is_users
+from pulsejax._trace.surroundings import Callback
 
 INLINED = {
     "jit": "jaxpr",
@@ -81,9 +83,13 @@ def _params(original: Any, length: int, source: Source) -> dict[str, Any]:
             return flatten(leaf, length, caller=source)
         if isinstance(leaf, jax.core.ShapedArray):
             return leaf.shape, leaf.dtype
+        if inspect.isfunction(fn := getattr(leaf, "func", leaf)) and is_users(fn.__code__.co_filename):
+            return Callback(leaf)  # in a primitive of the user's
         return int(leaf) if isinstance(leaf, np.integer) else leaf
 
     params = {key: map_param(param, convert) for key, param in _compat.normal_params(original).items()}
+    if original.primitive.name == "pure_callback":
+        params["callback"] = Callback(params["callback"])
     if original.primitive.name == "slice" and params["strides"] is None:
         params["strides"] = (1,) * len(params["start_indices"])
     return params

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pulsejax._trace.graph import same_param
+from pulsejax._trace.match import same_array
 from pulsejax._trace.source import is_users
 
 _MOST_OBJECTS = 2**16
@@ -65,6 +67,48 @@ class Surroundings:
         if isinstance(x, _PRINTED):
             return x if type(x) is not int else hex(x)
         return x.__qualname__ if isinstance(x, type) else type(x).__qualname__
+
+
+class Callback:
+    """A callback as a parameter. Each trace makes its own, and two are equal if they can read the same values."""
+
+    def __init__(self, fn: object) -> None:
+        self._fn = fn
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Callback):
+            return False
+        pairs, seen = [(self._fn, other._fn)], set()
+        for a, b in pairs:  # which grows meanwhile
+            if a is not b and (id(a), id(b)) not in seen:
+                seen.add((id(a), id(b)))
+                ours, theirs = ([] if isinstance(x, jax.core.Tracer) else _parts(x) for x in (a, b))
+                if not _looks_alike(a, b) or len(ours) != len(theirs) or len(pairs) > _MOST_OBJECTS:
+                    return False
+                if not _only_reports(a):
+                    pairs += zip(ours, theirs, strict=True)
+        return True
+
+
+def _looks_alike(a: Any, b: Any) -> bool:
+    """Apart from what they hold."""
+    if isinstance(a, jax.core.Tracer) and isinstance(b, jax.core.Tracer):
+        return (a.shape, a.dtype) == (b.shape, b.dtype)
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, (np.ndarray, jax.Array)):
+        return a.shape == b.shape and same_array(a, b)
+    if isinstance(a, types.FunctionType):
+        return a.__code__ is b.__code__
+    return not isinstance(a, _PRINTED) or same_param(a, b)
+
+
+def _only_reports(x: Any) -> bool:
+    """Equinox's run-time errors hold the stack of their trace, which differs from one trace to the next."""
+    return isinstance(x, types.FunctionType) and x.__module__ == "equinox._errors"
 
 
 def _is_ours(x: Any) -> bool:
