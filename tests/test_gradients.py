@@ -110,3 +110,32 @@ def test_only_the_gradient_of_a_derivative_that_crosses_time_is_refused(custom):
     with pytest.raises(PulsifyError, match=r"test_gradients\.py") as caught:
         gradient(pulsed)
     assert caught.value.reason is Reason.GRADIENT
+
+
+def scaled_backwards(factor):
+    fn = jax.custom_vjp(jnp.tanh)
+    fn.defvjp(lambda v: (jnp.tanh(v), None), lambda _, g: (factor * g,))
+    return fn
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f, x: lax.scan(lambda h, v: (f(h / 4 + v),) * 2, jnp.zeros(4), x)[1],
+        lambda f, x: x * f(x[0]),
+        lambda f, x: f(x.sum(0)),
+    ],
+)
+def test_a_derivative_without_a_time_axis_may_not_read_the_length_either(use):
+    def gradient(fn):
+        return jax.grad(lambda x: fn(x).sum())(X)
+
+    fixed, reading = lambda x: use(scaled_backwards(3), x), lambda x: use(scaled_backwards(1 / len(x)), x)
+    np.testing.assert_allclose(gradient(pulsify(fixed, 2)), gradient(fixed), 1e-5)
+    pulsed = pulsify(reading, 2)
+    model = pulsed.bind(X)
+    np.testing.assert_allclose(jax.jit(pulsed)(X), reading(X), atol=1e-5)
+    for run in pulsed, lambda x: model.end(model.init(), x[:2], length=2):
+        with pytest.raises(PulsifyError, match=r"(?s)changes with the length.*test_gradients\.py") as refusal:
+            gradient(run)
+        assert refusal.value.reason is Reason.GRADIENT

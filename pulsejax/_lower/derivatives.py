@@ -56,6 +56,41 @@ class DifferentiableRunner(Runner):
         return forward(*args, *flags)
 
 
+class FixedDerivatives:
+    """Calls that see no time axis, as in the body of a scan, run as they were traced at one length.
+
+    Their derivatives may still close over the length. So whoever differentiates a result checks them all first.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._calls = [eqn for eqn in graph.walk() if eqn.has_custom_derivative and not eqn.varies]
+        self._agree: set[tuple[Eqn, int]] = set()
+        self._identity = jax.custom_jvp(lambda y: y)
+        self._identity.defjvp(self._checked_tangent, symbolic_zeros=True)
+
+    def guarding(self, results: Any) -> Any:
+        def guard(y: Any) -> Any:
+            return self._identity(y) if isinstance(y, jax.core.Tracer) and is_inexact(y.dtype) else y
+
+        return jax.tree.map(guard, results) if self._calls else results
+
+    def _checked_tangent(self, ys: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+        for eqn in self._calls:
+            if unseen := {n: original for n, original in eqn.originals.items() if (eqn, n) not in self._agree}:
+                self._check(eqn, unseen)
+                self._agree.update((eqn, n) for n in unseen)
+        return ys[0], tangents[0]
+
+    def _check(self, eqn: Eqn, originals: dict[int, Any]) -> None:
+        try:
+            first = _traced(eqn, eqn.original, 0)
+            others = [_traced(eqn, original, 0) for original in originals.values() if original is not eqn.original]
+        except Exception:  # it has no derivative, and JAX says so if this one is needed
+            return
+        if not all(matches(first, other, 0) for other in others):
+            raise _refusal(eqn, "changes with the length")
+
+
 def _only_inexact(xs: Sequence[Any]) -> list[Any]:
     return [x for x in xs if is_inexact(x.dtype)]
 

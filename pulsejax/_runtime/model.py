@@ -334,5 +334,5 @@ class Model:
         return state
 
     def _listed(self, results: Sequence[Any]) -> Any:
-        pairs = zip(self._planned.outputs, results, strict=True)
+        pairs = zip(self._planned.outputs, self._planned.derivatives.guarding(results), strict=True)
         return self._planned.out_tree.unflatten([out.listing.padded(y) if out.listing else y for out, y in pairs])

@@ -34,6 +34,7 @@ def run_whole(planned: Planned, weights: Sequence[Array], streamed: Sequence[Arr
         results, flags = planned.scans[program](
             length, program.prepare(weights), planned.default_derived(weights), arrays
         )
+        results = planned.derivatives.guarding(results)
         if planned.plan.checks and isinstance(flags, jax.core.Tracer):
             for flag in dict.fromkeys(check.flag for check in planned.plan.checks):
                 message = str(PulsifyError(*planned.explain_flags(flag, "")))

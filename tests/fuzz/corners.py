@@ -116,10 +116,14 @@ def gradients(rng):
     band = "(abs(jnp.arange(len(x))[:, None] - jnp.arange(len(x))) < 3)"
     singular = rng.choice(["jnp.log", "jnp.sqrt", "lax.rsqrt", "jnp.reciprocal"])
     customs = [f"{custom}(x @ w)", f"{custom}(x[1:] @ w)[1:]"]
+    factor = rng.choice(["3", "len(x)", "(1 + (len(x) > 30))"])
+    inner = f"{rng.choice(['with_jvp', 'with_vjp'])}(jnp.tanh, lambda v, g: g / {factor})"
+    per_frame = [rng.choice([f"lax.map({inner}, x @ w)", f"x * {inner}(x[0] @ w)", f"{inner}((x @ w).sum(0))"])]
     use = rng.choice(
         [
             rng.choice(solves),
             *customs,
+            *per_frame,
             f"({kink}(x @ w @ x.T) * {band}) @ x + 1",
             f"lag({singular}(x[2:] * x[:-2] * (1 + w[0] ** 2)), 2)",
             f"lax.scan(lambda h, v: ({kink}(h @ w + {singular}(v)),) * 2, w[0], x[1:])[{rng.randint(0, 1)}]",
@@ -127,6 +131,8 @@ def gradients(rng):
     )
     program = Program([f"return {use}"], Data("f32", "positive"), interface=rng.choice(["grad", "grad of steps"]))
     program.weight_scale = rng.choice([1, 1, 0])
+    if "len" in use and use in per_frame:
+        program.refusals.add(Reason.GRADIENT)
     if use in customs and any(word in forward + backward for word in ("cumsum", "lag", "len")):
         program.refusals.add(Reason.GRADIENT)
     return program
@@ -139,6 +145,7 @@ def lengths(rng):
     test = rng.choice([f"== {length}", f"> {near}", f"< {length + 2}", f"% {near} == {length % near}"])
     uses = [f"2 * x if len(x) {test} else x", f"lag(x, 2 if len(x) {test} else 1)", f"x[:{near}]", f"x[{near}:]"]
     uses.append(f"jnp.pad(x, ((0, max(0, {length + rng.choice([-3, 3])} - len(x))), (0, 0)))")
+    uses.append(f"(lambda gain: lax.map(lambda v: on_host(lambda v: gain * v, v), x))(1 + (len(x) {test}))")
     if length <= 1000:
         seen = f"(lambda i, j: (j <= i) & (i - j < 3) & (i // {near} == j // {near}))(*np.ogrid[: len(x), : len(x)])"
         uses.append(f"jax.nn.softmax(jnp.where({seen}, x @ x.T, -inf)) @ x")

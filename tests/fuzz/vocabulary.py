@@ -20,11 +20,14 @@ def doublings(v):
     return lax.while_loop(lambda c: c[0] < 4, lambda c: (2 * c[0], c[1] + 1), (v, jnp.zeros_like(v)))[1]
 
 
+def on_host(fn, v):
+    like = jax.ShapeDtypeStruct(v.shape, v.dtype)
+    return jax.pure_callback(lambda v: np.float32(fn(np.asarray(v))), like, v, vmap_method="sequential")
+
+
 def host_log(v):
     """A callback that raises unless `v` is positive."""
-    return jax.pure_callback(
-        lambda v: np.float32(math.log(v)), jax.ShapeDtypeStruct((), v.dtype), v, vmap_method="sequential"
-    )
+    return on_host(math.log, v)
 
 
 def checked_root(v):
