@@ -105,6 +105,15 @@ def test_a_parallel_form_streams_with_constant_state(name):
     assert (model.delay, state_elements(model), model.max_length) == (delay, size, None)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, jnp.float8_e5m2, bool])
+def test_a_kernel_keeps_the_casts_that_it_gets_after_its_padding(dtype):
+    def fn(x):
+        kernel = jnp.pad(3 * W.T, ((0, len(x)), (0, 0))).astype(dtype).astype(np.float32)
+        return by_fft(x, kernel, len(x) + 3)[: len(x)]
+
+    assert_streams(fn, X, pulse=4, lengths=[21], gradients=False)
+
+
 def test_any_kernel_of_positions_streams_under_max_length():
     with pytest.raises(PulsifyError, match="max_length"):
         pulsify(hyena, 4, in_axes=(None, 0)).bind(W, X)

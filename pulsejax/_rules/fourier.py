@@ -1,5 +1,6 @@
 """Fourier transforms. Along time, a product of two that is transformed back is a convolution."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -208,10 +209,11 @@ def _fixed_taps(b: Builder, kernel: Element, channels: _Channels, count: int) ->
     axes = [[*channels.groups, *channels.outputs], channels.inputs]
     shape = (*map(_count, axes), count)
     value, where = kernel.value, _index(kernel, axes, coordinates(shape), count - 1 - coordinates(shape)[2])
-    expander = Expander(b, 0, b.domain.condition)
+    expander, casts = Expander(b, 0, b.domain.condition), []
     try:
         while value.timed:
-            if is_made_by(value, "convert_element_type") and value.operands[0].dtype.kind in "fc":
+            if is_made_by(value, "convert_element_type"):
+                casts.append(value.dtype)
                 value = value.operands[0]
             elif only_moves(value) and (source := expander.copied(value, where)):
                 value, where, _ = source
@@ -219,7 +221,7 @@ def _fixed_taps(b: Builder, kernel: Element, channels: _Channels, count: int) ->
                 return None
     except (Inseparable, Undecided):
         return None
-    return b.cast(gathered(b, value, shape, where), kernel.value.dtype)
+    return functools.reduce(b.cast, reversed(casts), gathered(b, value, shape, where))
 
 
 def _filtered(b: Builder, x: Element, taps: Value, channels: _Channels, shape: Shape, length: Size) -> Value:

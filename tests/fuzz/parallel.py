@@ -112,6 +112,7 @@ def convolutions_by_fft(rng):
     kernel, is_any = rng.choice(
         [
             ("jnp.tile(w, (3, 1))[:5]", False),
+            (f"jnp.pad(9 * w, ((0, n), (0, 0))).astype({rng.choice(['f16', 'f8e5', 'i8'])}).astype(f32)[:n]", False),
             ("w[0] * jnp.exp(-abs(w[1]) * t)", False),
             ("w[0] ** t + jnp.cos(t) * 0.9 ** t", False),
             ("(w[0] * jnp.exp((1j * w[1] - 0.1) * t)).imag", False),
