@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from layers import normal, run
 
-from pulsejax import pulsify
+from pulsejax import PulsifyError, pulsify
 from pulsejax._trace import prefixes
 from pulsejax.testing import assert_streams
 
@@ -81,3 +81,20 @@ def test_weak_types_stay_weak():
 
     x = np.ones(9, jnp.bfloat16)
     assert pulsify(fn, 4)(x).dtype == jax.eval_shape(fn, x).dtype
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b: (a + b) / jnp.linalg.norm(a),
+        lambda a, b: a + b / max(len(a), 1),
+        lambda a, b: a + b + jnp.arange(len(a))[:, None],
+        lambda a, b: a[::-1] + b,
+    ],
+)
+def test_a_function_that_mixes_its_items_is_refused_along_time_only(fn):
+    x = normal(21, 6)
+    with pytest.raises(PulsifyError):
+        pulsify(lambda x: lax.associative_scan(fn, x), 4).bind(x)
+    across = lambda x: x * lax.associative_scan(fn, normal(6, 2)).sum(1)
+    np.testing.assert_allclose(pulsify(across, 4)(x), across(x), 1e-5)

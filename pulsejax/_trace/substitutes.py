@@ -14,6 +14,7 @@ from jax import lax
 from pulsejax import _compat
 from pulsejax._errors import Line
 from pulsejax._trace.graph import Eqn, Graph
+from pulsejax._trace.items import treats_items_alone
 from pulsejax._trace.prefixes import counting_scan
 from pulsejax._trace.search import BINARY_SEARCH, search, search_p
 from pulsejax._trace.source import calling_line
@@ -38,10 +39,11 @@ choices = jax.make_user_context(_NO_CHOICES)  # part of jit's cache key, and set
 
 def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     """The same prefixes, one after another rather than by a tree whose depth depends on the length."""
-    if calling_line() in choices.value.own:
+    axis %= jnp.ndim(jax.tree.leaves(elems)[0])
+    if calling_line() in choices.value.own or not treats_items_alone(fn, elems, axis):
         return _TREE_SCAN(fn, elems, reverse, axis)
     with jax.named_scope(_STAND_IN):
-        return counting_scan(fn, elems, reverse, axis % jnp.ndim(jax.tree.leaves(elems)[0]))
+        return counting_scan(fn, elems, reverse, axis)
 
 
 def is_counting_scan(eqn: Eqn) -> bool:

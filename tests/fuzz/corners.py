@@ -30,7 +30,8 @@ def _associative(rng, program, constant):
     program.x = program.x._replace(kind=rng.choice(["normal", "positive", "constant", "offset"]))
     if rng.random() < 0.3:
         program.refusals |= {Reason.NO_RULE, Reason.FUTURE, Reason.TRACE}
-        return f"lax.associative_scan(lambda a, b: {rng.choice(['a / 2 + b', 'b - a', 'jnp.maximum(a, b) + 1'])}, v)"
+        combined = rng.choice(["a / 2 + b", "b - a", "jnp.maximum(a, b) + 1", "b - a.sum() / 9"])
+        return f"lax.associative_scan(lambda a, b: {combined}, v)"
     return f"lax.associative_scan({rng.choice(['jnp.add', 'jnp.add', 'jnp.maximum', 'lambda a, b: b'])}, v)"
 
 
