@@ -109,3 +109,19 @@ def test_strict_promotion_and_64_bits():
         y = pulsify(lambda x: jnp.cumsum(x[jnp.maximum(jnp.arange(len(x)) - 2, 0)], 0), 4)(X.astype(float))
     assert y.dtype == np.float64
     np.testing.assert_allclose(y, np.cumsum(X.astype(float)[np.maximum(np.arange(23) - 2, 0)], 0), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "gain",
+    [
+        lambda rows: jnp.where(jnp.arange(rows)[:, None] < 3, jnp.arange(4.0), -2),
+        lambda rows: jnp.arange(rows)[:, None],
+        lambda rows: jnp.pad(jnp.ones((2, 4)), ((0, rows - 2), (0, 0)), constant_values=3),
+    ],
+)
+def test_positions_in_a_folded_batch_count_row_after_row(gain):
+    def fn(x):
+        rows = jnp.stack([x, -x]).reshape(-1, 4)
+        return (rows * gain(len(rows))).reshape(2, -1, 4)[0]
+
+    assert_streams(fn, normal(21, 4), pulse=4, lengths=[21])

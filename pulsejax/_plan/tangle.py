@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import Shape, coordinates, flat_index
-from pulsejax._index.expr import Size, both, either, has_product, within
+from pulsejax._index.expr import Size, both, either, has_product, mentions, within
 from pulsejax._index.polynomial import divide
 from pulsejax._index.solve import possible, simplify
 from pulsejax._ir.ops import Choose, Groups, Index, Map, Mix, View
@@ -100,8 +100,12 @@ def untangle(b: Maker, value: Value) -> Value:
 
 def is_even(x: Value) -> bool:
     """Whether every frame of `x` is the same."""
-    sources = ancestors([x], through=lambda value: bool(value.axes))
-    return not x.data and all(isinstance(s.op, (Map, Choose)) and s.op.moves for s in sources if s.axes)
+
+    def only_repeats(value: Value) -> bool:
+        chooses_by_time = any(mentions(need.when, value.coords[axis]) for need in value.op.needs for axis in value.axes)
+        return isinstance(value.op, (Map, Choose)) and value.op.moves and not chooses_by_time
+
+    return not x.data and all(only_repeats(s) for s in ancestors([x], through=lambda s: bool(s.axes)) if s.axes)
 
 
 def refold(b: Maker, interleaved: Value, folded: tuple[int, int]) -> Value:

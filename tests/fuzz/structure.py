@@ -186,13 +186,16 @@ def kernel_per_frame(x, kind):
     return jax.vmap(lambda frame: jnp.convolve(jnp.cos(frame) if kind == "own" else weight(3), frame)[1:3])(x)
 
 
-@family(kind=["convolution", "pooling", "scan", "flat"])
+@family(kind=["convolution", "pooling", "scan", "flat", "opening"])
 def time_in_the_batch(x, kind):
     rows = jnp.stack([x, jnp.cos(x)]).reshape(2 * len(x), 1, WIDTH)
     if kind == "convolution":
         rows = lax.conv(rows, weight(1, 1, 3).astype(rows.dtype), (1,), "SAME")
     elif kind == "flat":
         rows = jnp.tanh(rows.reshape(2, len(x), WIDTH).reshape(-1, 1) @ weight(1, 3) + 0.2).sum(1)
+    elif kind == "opening":
+        gains = jnp.where(jnp.arange(len(rows))[:, None, None] < 3, weight(WIDTH), 0.5)
+        return (rows * gains).reshape(2, len(x), WIDTH)[0]
     elif kind == "pooling":
         rows = lax.reduce_window(rows, -np.inf, lax.max, (1, 1, 2), (1, 1, 1), "SAME")
     else:
