@@ -5,7 +5,7 @@ elements that nothing needs. These checks show that no other element meets it.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from pulsejax._errors import PulsifyError, Reason
@@ -35,20 +35,20 @@ def verify_tiles(plan: Plan, tick: Tick, tiles: Tiles) -> None:
     for key, tile in tiles.items():
         if isinstance(key, Read) and _is_own(key, tile):
             _check_cover(plan, tick, key, tile)
-    for kept, size in storage.demands(tiles):
-        if size > plan.sizes.get(kept, -1):
-            _fail(kept.value, f"a step of {tick.width} pulses reads more of a {kept.kind} than is kept")
-    if tick.last is None or tick in plan.ticks:
-        verify_indices(plan, tick, min(plan.clock.horizon, plan.longest // plan.pulse + 1))
+    for value, problem in excesses(plan, tick, tiles):
+        _fail(value, problem)
     if tick.last is None:
         _check_length_is_unused(plan, tiles)
 
 
-def verify_indices(plan: Plan, tick: Tick, most: float) -> None:
-    """For a clock of up to `most`. A wide end may not reach the horizon, but its caller knows the clock."""
-    for formula in set(clock.formulas(plan.step(tick).tiles)):
-        if not clock.fits_int32(formula, tick.clock, most):
-            _fail(None, "an index can overflow int32")
+def excesses(plan: Plan, tick: Tick, tiles: Tiles) -> Iterator[tuple[Value | None, str]]:
+    """Where the tiles go beyond the plan's state or clock."""
+    for kept, size in storage.demands(tiles):
+        if size > plan.sizes.get(kept, -1):
+            yield kept.value, f"a step of {tick.width} pulses reads more of a {kept.kind} than is kept"
+    most = min(plan.clock.horizon, plan.longest // plan.pulse + 1)
+    if not all(clock.fits_int32(formula, tick.clock, most) for formula in set(clock.formulas(tiles))):
+        yield None, "an index can overflow int32"
 
 
 def _fail(value: Value | None, problem: str) -> NoReturn:

@@ -14,7 +14,7 @@ from pulsejax._errors import PulsifyError
 from pulsejax._events import listed
 from pulsejax._lower.program import Program
 from pulsejax._lower.width import widest
-from pulsejax._plan.verify import verify_indices
+from pulsejax._plan.verify import excesses
 from pulsejax._runtime.planned import Planned
 
 
@@ -59,7 +59,7 @@ def _scan(
     width = -(-pulses // blocks)
     count = (pulses - 1) // width
     done = count * width * pulse
-    state, steps = program.init(weights, derived), None
+    state, pieces = program.init(weights, derived), []
     if count:
         chunks = []
         for port, x in zip(ports, arrays, strict=True):
@@ -68,14 +68,21 @@ def _scan(
                 jnp.moveaxis(x.reshape(*x.shape[: port.axis], count, -1, *x.shape[port.axis + 1 :]), port.axis, 0)
             )
         state, steps = lax.scan(lambda state, chunk: program.step(weights, state, chunk, width), state, chunks)
+        pieces.append([_joined(ys, out.axis) for ys, out in zip(steps, planned.outputs, strict=True)])
+    # One wide end compiles fastest. But the plan is sized for an end of one pulse, and wider tiles may not fit it.
+    left, tick = pulses - count * width, program.end_tick(pulses - count * width)
+    if left > 1 and any(excesses(planned.plan, tick, planned.plan.step(tick).tiles)):
+        chunk = [port.frames(x, done, (pulses - 1) * pulse) for port, x in zip(ports, arrays, strict=True)]
+        state, results = program.step(weights, state, chunk, left - 1)
+        pieces, done, left = [*pieces, results], (pulses - 1) * pulse, 1
     rest = [port.frames(x, done, None) for port, x in zip(ports, arrays, strict=True)]
-    verify_indices(planned.plan, program.end_tick(pulses - count * width), min(pulses, planned.plan.clock.horizon))
-    state, results = program.end(weights, state, rest, length - done, pulses - count * width)
+    state, results = program.end(weights, state, rest, length - done, left)
     for k, out in enumerate(planned.outputs):
-        if (axis := out.axis) is not None:
-            if steps is not None:
-                results[k] = lax.concatenate(
-                    [lax.collapse(jnp.moveaxis(steps[k], 0, axis), axis, axis + 2), results[k]], axis
-                )
-            results[k] = lax.slice_in_dim(results[k], out.delay, out.delay + out.length(length), axis=axis)
+        if out.axis is not None:
+            frames = lax.concatenate([*(piece[k] for piece in pieces), results[k]], out.axis)
+            results[k] = lax.slice_in_dim(frames, out.delay, out.delay + out.length(length), axis=out.axis)
     return results, state.flags
+
+
+def _joined(steps: Any, axis: int | None) -> Any:
+    return None if axis is None else lax.collapse(jnp.moveaxis(steps, 0, axis), axis, axis + 2)
