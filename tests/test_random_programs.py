@@ -59,6 +59,11 @@ def test_a_function_may_reach_its_limit_only_within_rounding():
     assert not accepts(is_saturated, x, np.ones(len(x), np.int32))
 
 
+def test_the_judge_can_run_a_program_with_noise():
+    x, noisy = normal(8), lambda x: x + jax.random.uniform(jax.random.key(0), x.shape)
+    assert not accepts(noisy, x, noisy(x) + 1e-3)
+
+
 def test_arithmetic_on_positions_has_no_tolerance():
     index = lambda x: ((jnp.arange(len(x)) + 2**24) * 0.5).astype(int)
     assert not accepts(index, normal(4), index(normal(4)) + 1)

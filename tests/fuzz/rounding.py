@@ -32,6 +32,10 @@ def _is_inexact(x):
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def _on_host(x):
+    return x if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)
+
+
 def _widened(x):
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
@@ -44,7 +48,7 @@ class _Run:
 
     def evaluate(self, jaxpr, consts, args):
         """Values are pairs of an array and whether it depends on the data."""
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*((np.asarray(c), False) for c in consts), *args]))
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*((_on_host(c), False) for c in consts), *args]))
 
         def read(v):
             return (np.asarray(v.val, v.aval.dtype), False) if isinstance(v, core.Literal) else known[v]
@@ -80,7 +84,7 @@ class _Run:
             params = params | ({"preferred_element_type": None} if eqn.primitive.name in _PRODUCTS else {})
             return [np.asarray(eqn.primitive.bind(*(x.astype(np.float32) for x in arrays), **params)).astype(dtype)]
         results = eqn.primitive.bind(*map(jnp.asarray, arrays), **params)
-        return [np.asarray(y) for y in (results if eqn.primitive.multiple_results else [results])]
+        return [_on_host(y) for y in (results if eqn.primitive.multiple_results else [results])]
 
     def _jittered(self, x, at_the_bound=False):
         if self.rng is None or not _is_inexact(x):
