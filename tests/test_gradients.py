@@ -139,3 +139,24 @@ def test_a_derivative_without_a_time_axis_may_not_read_the_length_either(use):
         with pytest.raises(PulsifyError, match=r"(?s)changes with the length.*test_gradients\.py") as refusal:
             gradient(run)
         assert refusal.value.reason is Reason.GRADIENT
+
+
+def passing_gradients(fn):
+    custom = jax.custom_jvp(fn)
+    custom.defjvp(lambda xs, tangents: (fn(*xs), tangents[0]))
+    return custom
+
+
+def test_a_derivative_on_scores_is_kept_unless_it_reaches_past_their_mask():
+    def gradient(fn):
+        return jax.grad(lambda x: fn(x).sum())(X)
+
+    def near(x):
+        return 1.0 * (abs(jnp.arange(len(x))[:, None] - jnp.arange(len(x))) < 2)
+
+    rounded = lambda x: passing_gradients(lambda s: jnp.round(s))(x @ x.T * near(x)) @ x
+    np.testing.assert_allclose(gradient(pulsify(rounded, 2)), gradient(rounded), atol=1e-4)
+    pruned = lambda x: passing_gradients(lax.mul)(x @ x.T, near(x)) @ x
+    np.testing.assert_allclose(pulsify(pruned, 2)(X), pruned(X), atol=1e-4)
+    with pytest.raises(PulsifyError, match="own derivative"):
+        gradient(pulsify(pruned, 2))

@@ -26,7 +26,7 @@ def works_per_frame(graph: Graph, size: Size, domain: Domain, rules: Rules, sums
 def works_per_element(graph: Graph, domain: Domain, rules: Rules) -> bool:
     """The same for a band: every result that has a time axis has all of them, in one order."""
     shapes = {v.shape for eqn in graph.walk() for v in eqn.outputs if time_axes(v.shape)}
-    values = _translated(graph, domain, rules) if len(shapes) == 1 else None
+    values = _translated(graph, domain, rules) if len(shapes) <= 1 else None
     return values is not None and all(_is_local(x) and not is_made_by(x, "transpose") for x in values if x.timed)
 
 

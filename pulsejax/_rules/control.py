@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from pulsejax import _compat
 from pulsejax._errors import Reason
-from pulsejax._facts import integers
-from pulsejax._index.coords import time_axes
-from pulsejax._index.expr import Expr
+from pulsejax._facts import integers, masks
+from pulsejax._index.coords import at, time_axes
+from pulsejax._index.expr import Expr, both, either
+from pulsejax._index.solve import possible
 from pulsejax._ir.monoids import is_inexact
 from pulsejax._ir.nodes import Call, Derivative
 from pulsejax._ir.ops import Map
@@ -120,12 +121,25 @@ def _custom_derivative(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     if on_a_band and all(len(x.shape) in (0, len(out.shape)) for x in operands):
         if works_per_element(body, b.domain, b.rules):
             (opened,) = b.translate(body, operands)
+            if _masks_by_itself(b, opened, operands):
+                operands = tuple(_without_gradient(b, eqn, operands))
             call = b.add(Map(tuple(aligned(x, out.shape) for x in operands), Call(eqn)), out.shape, out.dtype)
             call.facts, b.opened[call] = opened.facts, opened
             return [call]
     if _compat.is_softmax(eqn.original.params["call_jaxpr"]):  # its derivative is the one that autodiff finds
         return b.translate(body, operands)
     return b.translate(body, _without_gradient(b, eqn, operands))
+
+
+def _masks_by_itself(b: Builder, y: Value, operands: Sequence[Value]) -> bool:
+    """Whether `y` is constant where an operand is not. No tile holds those scores, but they may have a derivative."""
+    constant = both(b.given(y.shape), either(*(case.when for case in masks.cases_of(y.facts) if not case.excluded)))
+    for x in operands:
+        cases = [case for case in masks.cases_of(x.facts) if case.exact or case.number == 0]
+        flat = at(either(*(case.when for case in cases)), x.shape, aligned(x, y.shape).where)
+        if is_inexact(x.dtype) and possible(constant, 1 - flat):
+            return True
+    return False
 
 
 @rule("custom_linear_solve", "Streams with one system per frame.", knows="const_lengths jaxprs")
