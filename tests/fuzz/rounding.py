@@ -130,12 +130,12 @@ class _Run:
         def meets(a, b):
             return product(a, b) != 0
 
-        y = product(*(np.where(np.isfinite(x), x, np.zeros_like(x)) for x in arrays))
+        finite, y = product(*(np.where(np.isfinite(x), x, np.zeros_like(x)) for x in arrays)), np.zeros_like(y)
         for odd in (np.nan, np.inf, -np.inf):
             in_a, in_b = (np.isnan(x) if np.isnan(odd) else x == odd for x in arrays)
             y = np.where(meets(in_a, ~(b <= 0)) | meets(~(a <= 0), in_b), y + y.dtype.type(odd), y)
             y = np.where(meets(in_a, b < 0) | meets(a < 0, in_b), y - y.dtype.type(odd), y)
-        return y
+        return np.where(y == 0, finite, y)
 
 
 def _equal(a, b):
