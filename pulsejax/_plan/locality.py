@@ -1,6 +1,7 @@
 """Whether a graph may be run, as it stands, on a tile in place of the whole sequence."""
 
 from pulsejax._errors import PulsifyError
+from pulsejax._frontends.wide_integers import fits_p
 from pulsejax._index.coords import time_axes
 from pulsejax._index.describe import Pattern
 from pulsejax._index.expr import Expr, Size
@@ -32,6 +33,8 @@ def works_per_element(graph: Graph, domain: Domain, rules: Rules) -> bool:
 
 def _translated(graph: Graph, domain: Domain, rules: Rules) -> list[Value] | None:
     """None if the graph is refused, or counts positions: a tile would count from its own start."""
+    if any(eqn.primitive is fits_p and eqn.varies for eqn in graph.walk()):
+        return None  # opened, its check is a flag
     if any(eqn.name == "iota" and eqn.params["dimension"] in time_axes(eqn.outputs[0].shape) for eqn in graph.walk()):
         return None
     patterns = [v.constant for v in graph.constants() if isinstance(v.constant, Pattern)]

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pulsejax import _compat
+from pulsejax._frontends.wide_integers import fits_p
 from pulsejax._index.describe import Pattern
 from pulsejax._index.expr import Expr
 from pulsejax._trace.graph import Eqn, Graph, Var, map_param, param_leaves, param_varies
@@ -42,6 +43,8 @@ class Runner:
     def eqn(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
         if self.real is not None and eqn.name == "unvmap_any":  # how Equinox decides to raise an error
             return rebind(eqn, [args[0] & jnp.any(self.real)])
+        if self.real is not None and eqn.primitive is fits_p:
+            return rebind(eqn, [args[0], *(jnp.where(jnp.any(self.real), x, jnp.zeros_like(x)) for x in args[1:])])
         # Under vmap every branch runs, so one that holds a loop is guarded even where all frames exist.
         if eqn.varies or is_hazardous(eqn):
             match eqn.name:
@@ -168,7 +171,7 @@ def inner_graphs(eqn: Eqn) -> list[Graph]:
 
 def is_hazardous(eqn: Eqn) -> bool:
     """Whether it is, or holds, a loop that the data must end or a call of the user's Python."""
-    if eqn.name in ("while", "pure_callback"):
+    if eqn.name in ("while", "pure_callback") or eqn.primitive is fits_p:
         return True
     return any(is_hazardous(inner) for graph in inner_graphs(eqn) for inner in graph.eqns)
 

@@ -199,6 +199,19 @@ def test_an_integer_that_needs_64_bits_raises_offline_and_in_a_stream(grow):
         assert_streams_like_torch(module, large.astype(np.int64), 4, 0)
 
 
+@pytest.mark.parametrize(
+    "loop", [jax.lax.map, lambda fn, n: jax.lax.scan(lambda n, _: (fn(n) % 1001, None), n, length=2)[0]]
+)
+def test_integers_in_a_loop_are_checked_on_real_frames_only(loop):
+    triple, n = from_torch(Call(lambda self, n: 3 * n)), np.arange(6, dtype=np.int32)
+    fn = lambda n: loop(lambda n: triple(n), n)
+    model = pulsify(fn, 4).bind(n)
+    state, y = model.end(model.init(), np.int32([0, 1, 2**30, 2**30]), length=2, return_state=True)
+    assert (y[:2].tolist(), state.flags) == (fn(n)[:2].tolist(), 0)
+    with pytest.raises((PulsifyError, RuntimeError), match="needs 64 bits"):
+        model.stream().push(n + 2**30)
+
+
 def test_the_first_use_catches_a_wrong_layer(monkeypatch):
     monkeypatch.setattr(norms, "affine", lambda x, scale, shift: jnp.multiply(x, scale))
     pulsed = pulsify(from_torch(stirred(nn.LayerNorm(4))))
