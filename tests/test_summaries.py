@@ -63,6 +63,15 @@ def test_terms_that_overflow_offline_raise_though_their_sum_is_small(term):
         stream.close()
 
 
+@pytest.mark.parametrize("term", [lambda x: x / x.min() * x[:, ::-1], lambda x: (x - x.mean()) / x.max() * x])
+def test_terms_that_underflow_before_a_large_factor_raise_but_silence_does_not(term):
+    stream = pulsify(lambda x: term(x).sum(), 4).bind(normal(8, 2)).stream()
+    stream.push(normal(8, 2) * 1e-23)
+    with pytest.raises(PulsifyError, match="Scale the signal"):
+        stream.close()
+    assert pulsify(lambda x: ((x / (x.max() + 1e-12)) ** 2).sum(), 4)(np.zeros(9, np.float32)) == 0
+
+
 def test_a_residual_that_cancels_raises():
     def residual(estimate, target):
         return ((estimate - estimate @ target / (target @ target) * target) ** 2).sum()

@@ -18,13 +18,13 @@ from pulsejax._define.totals import Carry
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Moments
 
-_SAW_NAN = np.inf
+_SAW_ZEROS, _SAW_FAINT, _SAW_NAN = 0.25, 0.5, np.inf
 
 
 def carry_of(count: int, shape: tuple[int, ...], dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
     """The sums and what they have lost; the top of `log`; the mass of the weights; what was seen; the means.
 
-    What was seen is 0 before the first term, then a bound on the terms of at least 1, and infinite after a NaN.
+    What was seen is 0 before the first term, one of the marks above, or else a bound on the terms of at least 1.
     """
     sums = totals.carry_of(Monoid.SUM, (2**count, *shape), dtype)
     return [*sums, *[jax.ShapeDtypeStruct(shape, sums[0].dtype)] * (3 + count)]
@@ -60,13 +60,20 @@ def advance(kind: Moments, carry: Carry, real: Array, weight: Array, log: Array,
         lax.stop_gradient(m + (share * (y - m)).sum(axis, keepdims=True)) for y, m in zip(ys, means, strict=True)
     ]
     sizes += [y - m for y, m in zip(ys, new_means, strict=True)]
-    size = jnp.where(is_nan, _SAW_NAN, jnp.fmin(greatest_product(sizes), jnp.finfo(top.dtype).max))
-    seen = jnp.maximum(seen, jnp.where(counts, size, 0).max(axis, keepdims=True))
+    seen = jnp.maximum(seen, jnp.where(counts, jnp.where(is_nan, _SAW_NAN, _size(sizes)), 0).max(axis, keepdims=True))
     offsets = [old - new for old, new in zip(means, new_means, strict=True)]
     subsets = itertools.product(*([1, y - m] for y, m in zip(ys[::-1], new_means[::-1], strict=True)))
     added = jnp.stack([functools.reduce(jnp.multiply, parts, weight).sum(axis, keepdims=True) for parts in subsets])
     moments = totals.plus(Monoid.SUM, tuple(decay * jnp.stack(_moved(m, offsets)) for m in moments), added)
     return (*moments, new_top, mass, seen, *new_means)
+
+
+def _size(factors: Sequence[Array]) -> Array:
+    """What a term counts as having seen. A faint one may have lost digits to underflow."""
+    bound = greatest_product(factors)
+    info, term = jnp.finfo(bound.dtype), jnp.abs(functools.reduce(jnp.multiply, factors))
+    mark = jnp.where(functools.reduce(jnp.logical_or, (x == 0 for x in factors)), _SAW_ZEROS, _SAW_FAINT)
+    return jnp.where((bound == 1) & (term < info.tiny / info.eps), mark.astype(bound.dtype), jnp.fmin(bound, info.max))
 
 
 def finish(kind: Moments, carry: Carry, factor: Array, shift: Array, *centres: Array) -> list[Array]:
@@ -83,5 +90,6 @@ def finish(kind: Moments, carry: Carry, factor: Array, shift: Array, *centres: A
     scale = jnp.exp(top + shift) * factor
     largest = jnp.finfo(top.dtype).max ** 0.8
     is_lost = ~(jnp.abs(moment) < largest) | ~(greatest_product([carry[4], scale, *offsets]) < largest)
+    is_lost |= (carry[4] == _SAW_FAINT) & (jnp.abs(scale) > 1)
     is_nan = functools.reduce(jnp.logical_or, map(jnp.isnan, (factor, shift, *centres)), carry[4] == _SAW_NAN)
     return [jnp.squeeze(y, kind.axis) for y in (moment * scale, is_lost & seen & ~is_nan, top + shift)]

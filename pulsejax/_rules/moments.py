@@ -263,8 +263,16 @@ class _Expander:
         exponent = p.exponent or q.exponent
         if p.exponent and q.exponent:
             exponent = self.apply("add", p.exponent[0], q.exponent[0]), self.apply("add", p.exponent[1], q.exponent[1])
-        weight, factor = self.join("mul", p.weight, q.weight), self.join("mul", p.factor, q.factor)
-        return Term(weight, factor, exponent, p.centred + q.centred, p.masked or q.masked)
+        weight = self.never_zero(p.weight, q.weight) if p.weight and q.weight else p.weight or q.weight
+        return Term(weight, self.join("mul", p.factor, q.factor), exponent, p.centred + q.centred, p.masked or q.masked)
+
+    def never_zero(self, x: Value, y: Value) -> Value:
+        """Their product, which an underflow leaves at the smallest float, so that the sum can tell it from a zero."""
+        b, product = self.b, self.apply("mul", x, y)
+        zero, tiny = (b.scalar(n, product.dtype) for n in (0, jnp.finfo(product.dtype).tiny))
+        x_is, y_is, is_zero = (b.pointwise("eq", b.cast(z, product.dtype), zero, dtype=bool) for z in (x, y, product))
+        is_lost = b.pointwise("xor", is_zero, b.pointwise("or", x_is, y_is))
+        return b.pointwise("add", product, b.pointwise("select_n", is_lost, zero, tiny, dtype=product.dtype))
 
 
 def _accumulate(b: Maker, term: Term, like: Value, wide: np.dtype) -> list[Value]:
