@@ -108,6 +108,17 @@ def test_an_index_that_fails_on_long_inputs_sets_the_limit(index, limit, cause):
         model.stream().push(np.zeros(model.max_length + 1, "f"))
 
 
+def test_the_lowest_int64_as_an_index_beside_a_selection_by_position():
+    def fn(x):
+        delay = jnp.concatenate([jnp.take(t(x, np.int64), t(x) + 1), jnp.full(3, 3)])[3:]
+        return x[jnp.clip(t(x) - jnp.clip(delay, -2, 3), 0, len(x) - 1)]
+
+    with jax.enable_x64(True):
+        x = np.arange(21.0)
+        np.testing.assert_array_equal(pulsify(fn, 4)(x), fn(jnp.asarray(x)))
+        assert_pushes_equal(fn, x)
+
+
 def test_a_divisor_at_the_end_of_int32():
     assert_pushes_equal(lambda x: jnp.zeros(len(x) + 3).at[t(x) + jnp.clip(t(x) % (2**31 - 1), 0, 3)].max(x), X)
 

@@ -401,13 +401,18 @@ def _times(a: Any, b: Any) -> Any:
     return _beside(a, b) * _beside(b, a)
 
 
+def _flag(e: Any) -> Any:
+    """In the dtype of `e`: a wider one would keep what has wrapped from wrapping back."""
+    return (e >= 0).astype(e.dtype) if hasattr(e, "dtype") else int(e >= 0)
+
+
 def _selected(flag: Any, a: Any, b: Any) -> Any:
     return _times(flag, a) if isinstance(b, int) and b == 0 else _plus(b, _times(flag, _plus(a, -b)))
 
 
 _EVALUATE: dict[str, Callable[..., Any]] = {
     "div": lambda e, divisor: e // divisor,
-    "ge": lambda e: (e >= 0) * 1,
+    "ge": _flag,
     "select": _selected,
     "product": _times,
 }
