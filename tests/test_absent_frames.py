@@ -11,7 +11,7 @@ from checks import assert_pushes_equal
 from jax import lax
 from layers import normal
 
-from pulsejax import pulsify
+from pulsejax import Flag, pulsify
 
 X = np.abs(normal(13)) + 0.1
 
@@ -62,3 +62,16 @@ def test_spare_rows_of_a_pool_run_no_loop():
     keys = [pool.open() for _ in range(3)]
     for y in pool.push(dict.fromkeys(keys, X[:8])).values():
         np.testing.assert_allclose(y, fn(X[:8]), 1e-6)
+
+
+def test_an_end_that_is_too_short_runs_no_callback_on_a_missing_frame():
+    seen = []
+
+    def fn(x):
+        return x * jax.pure_callback(lambda v: seen.append(v) or v, jax.ShapeDtypeStruct((), x.dtype), x[3])
+
+    model = pulsify(fn, 4).bind(np.ones(8, np.float32))
+    seen.clear()
+    state, _ = jax.jit(lambda x: model.end(model.init(), x, length=3, return_state=True))(np.ones(4, np.float32))
+    jax.block_until_ready((state, _))
+    assert (state.flags, seen) == (Flag.TOO_SHORT, [])

@@ -192,12 +192,14 @@ class Program:
         plan, tick = self.plan, self.end_tick(width)
         sizes = [plan.own(x, tick).spans[0].size for x in plan.inputs]
         padded = [window(chunk, x.axes[0], 0, n) for x, chunk, n in zip(plan.inputs, chunks, sizes, strict=True)]
-        evaluator = self._run(weights, state, padded, tick, rest, guarded)
         length = state.clock * plan.pulse + rest
-        flags = _raise(self._checked(evaluator, state.flags), Flag.TOO_SHORT, length < plan.domain.shortest)
+        is_short, fits = length < plan.domain.shortest, evaluate(plan.domain.fits(T), {T.atom: length})
+        is_bad = (fits == 0) | (rest < 0) | (rest > width * plan.pulse)
+        # At a length that the plan does not stand for, a loop or a callback could meet a frame that does not exist.
+        evaluator = self._run(weights, state, padded, tick, rest, guarded, active=~jnp.asarray(is_short | is_bad))
+        flags = _raise(self._checked(evaluator, state.flags), Flag.TOO_SHORT, is_short)
         flags = _raise(flags, Flag.TOO_LONG, length > int(min(plan.longest, 2**31 - 1)))
-        fits = evaluate(plan.domain.fits(T), {T.atom: length})
-        flags = _raise(flags, Flag.BAD_LENGTH, (fits == 0) | (rest < 0) | (rest > width * plan.pulse))
+        flags = _raise(flags, Flag.BAD_LENGTH, is_bad)
         results = []
         for x, read in zip(plan.outputs, plan.step(tick).outputs, strict=True):
             assert read is not None
@@ -224,6 +226,7 @@ class Program:
             arrays.update(zip(self._static.stored, weights[len(self._constants) :], strict=True))
         arrays.update(zip(self.held(on_rings), state.buffers, strict=True))
         arrays.update({plan.own(x, tick): chunk for x, chunk in zip(plan.inputs, chunks, strict=True)})
+        rest = rest.astype(np.int32) if hasattr(rest, "astype") else rest
         scalars = {tick.clock.atom: state.clock} | dict.fromkeys(leaves(tick.rest), rest)
         evaluator = Evaluator(plan.delays, tick, arrays, scalars, guarded, active)
         evaluator.run(self.lowered(tick, on_rings).tiles)
