@@ -119,6 +119,12 @@ def test_the_lowest_int64_as_an_index_beside_a_selection_by_position():
         assert_pushes_equal(fn, x)
 
 
+@pytest.mark.parametrize("square", [lambda n: n * n, jnp.square, lambda n: n**2])
+def test_a_square_that_wraps_around_is_negative(square):
+    n = np.int32([65535, 3, 46341, -5, 7])
+    np.testing.assert_array_equal(pulsify(lambda n: square(n) // 4, 4)(n), n * n // 4)
+
+
 def test_a_divisor_at_the_end_of_int32():
     assert_pushes_equal(lambda x: jnp.zeros(len(x) + 3).at[t(x) + jnp.clip(t(x) % (2**31 - 1), 0, 3)].max(x), X)
 

@@ -180,7 +180,16 @@ def rebind(eqn: Eqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     """Apply the equation's primitive to other operands. Parameters not named in `changes` pass through."""
     if eqn.name in ("div", "rem") and jnp.issubdtype(eqn.outputs[0].dtype, jnp.integer) and _may_be_zero(args[1]):
         return [_divided(eqn.name, *args)]
+    if _is_signed_square(eqn, args):  # XLA takes it to be positive, even where it wraps around
+        return [args[0] * (args[0] + np.ones((), args[0].dtype)) - args[0]]
     return _compat.bind(eqn.primitive, args, eqn.original.params | changes)
+
+
+def _is_signed_square(eqn: Eqn, args: Sequence[Any]) -> bool:
+    if eqn.name not in ("mul", "square", "integer_pow") or eqn.params.get("y", 2) != 2 or args[0] is not args[-1]:
+        return False
+    is_traced = isinstance(args[0], jax.core.Tracer) and args[0].dtype == eqn.outputs[0].dtype
+    return is_traced and jnp.issubdtype(args[0].dtype, jnp.signedinteger)
 
 
 def _may_be_zero(x: Any) -> bool:
