@@ -89,7 +89,7 @@ class _Run:
     def _jittered(self, x, at_the_bound=False):
         if self.rng is None or not _is_inexact(x):
             return x
-        share = self.rng.choice([-1, 1]) if at_the_bound else self.rng.uniform(-1, 1, x.shape)
+        share = self.rng.choice([-1, 1], x.shape) if at_the_bound else self.rng.uniform(-1, 1, x.shape)
         error = _ERROR * float(jnp.finfo(x.dtype).eps) * share
         if x.dtype.kind == "c":
             error = error * np.exp(2j * np.pi * self.rng.random(x.shape))
