@@ -1,5 +1,7 @@
 """Gradients through `pulsed(...)` and through `step` equal the offline ones."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -67,6 +69,33 @@ def test_equal_offline(name):
     assert all(np.isfinite(g).all() and g.any() for g in expected)
     chex.assert_trees_all_close(gradient(pulsed), expected, rtol=2e-3, atol=2e-4)
     chex.assert_trees_all_close(gradient(lambda w, x: by_steps(pulsed, w, x)), expected, rtol=2e-3, atol=2e-4)
+
+
+def window_and_first_keys(x):
+    i, j = positions(x)
+    return (abs(i - j) < 3) | (j < 2)
+
+
+TIED = {
+    "over time": lambda x: x.max(0) - 2 * x.min(0),
+    "over time and channels": lambda x: x.max(),
+    "in bfloat16": lambda x: x.astype(jnp.bfloat16).min(0).astype(np.float32),
+    "inside a sum": lambda x: jnp.exp(x - x.max(0)).mean(0),
+    "bins": lambda x: jnp.ones((3, 4)).at[jnp.arange(len(x)) % 3].max(x),
+    "a long window": lambda x: lax.reduce_window(x, -np.inf, lax.max, (33, 1), (1, 1), [(32, 0), (0, 0)]),
+    "two spans of keys": lambda x: jnp.where(window_and_first_keys(x), x[:, :1] * x[:, 1], np.inf).min(1),
+}
+
+
+@pytest.mark.parametrize("name", TIED)
+def test_tied_frames_share_the_gradient_as_they_do_offline(name):
+    fn, x = lambda w, x: TIED[name](x), np.sign(X)
+    pulsed = pulsify(fn, 4, in_axes=(None, 0))
+    found, expected = (
+        jax.jit(jax.grad(lambda x, run=run: jnp.sin(run(W, x)).sum()))(x) for run in (partial(by_steps, pulsed), fn)
+    )
+    assert expected.any()
+    np.testing.assert_allclose(found, expected, 2e-2 if "bfloat16" in name else 1e-5, 1e-6)
 
 
 def test_weights_that_the_function_closes_over():

@@ -32,6 +32,9 @@ def gather(node: Gather, shape: tuple[int, ...], flat: Array, pieces: Sequence[A
 
 def update(node: Update, target: Array, pairs: Sequence[Array]) -> Array:
     flat: Array = jnp.ravel(target)
+    if len(pairs) > 2 and node.combine in (Combine.MAX, Combine.MIN):  # tied updates share the gradient in one scatter
+        spread = [jnp.broadcast_arrays(*pair) for pair in zip(pairs[::2], pairs[1::2], strict=True)]
+        pairs = [jnp.concatenate([x.ravel() for x in xs]) for xs in zip(*spread, strict=True)]
     for updates, index in zip(pairs[::2], pairs[1::2], strict=True):
         flat = _scatter(node.combine, flat, updates, index)
     return flat.reshape(target.shape)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define import decay, moments, totals
+from pulsejax._define import decay, extremes, moments, totals
 from pulsejax._define.arrays import Array, along, where
 from pulsejax._define.reductions import COMBINE, reduced
 from pulsejax._define.totals import Carry
@@ -22,6 +22,7 @@ from pulsejax._ir.nodes import (
     Contract,
     Decaying,
     Finish,
+    Fold,
     Moments,
     Running,
     Scan,
@@ -49,15 +50,15 @@ def advance(node: Advance, frames: int, carry: Carry, real: Array, fresh: Array,
             return _running(kind, carry, real, *operands)
         case Total(monoid, inner, axes):
             tiles = [totals.masked(monoid, carry, real, axis, x) for axis, x in zip(axes, operands, strict=True)]
+            if isinstance(inner, Fold) and len(carry) > 1 and extremes.shares_ties(monoid, carry[0].dtype):
+                return (tuple(extremes.joined(monoid, extremes.Extreme(*carry), extremes.of_tile(inner, *tiles))),)
             if isinstance(inner, Contract):
                 inner = dataclasses.replace(inner, preferred_element_type=carry[0].dtype)
             return (totals.plus(monoid, carry, reduced(inner, tiles)),)
         case Best():
             return (_best(kind, carry, real, *operands),)
-        case Bins(combine, axis):
-            _, updates, wanted, place, *others = operands
-            place = jnp.where(along(real, axis, updates) & (wanted != 0), place, np.iinfo(np.int32).max)
-            return ((getattr(carry[0].at[(place, *others)], combine.value)(updates, mode="drop"),),)
+        case Bins():
+            return (_bins(kind, carry, real, *operands[1:]),)
         case Decaying():
             return decay.advance(kind, carry, real, *operands)
         case Moments():
@@ -70,7 +71,7 @@ def _start(kind: Accumulator, carry: Carry, operands: Sequence[Array]) -> Carry 
         case Scan():
             return None if kind.starts_at_zero else as_stored(operands[kind.consts :][: kind.carries])
         case Bins():
-            return (operands[0],)
+            return operands[0], *map(jnp.ones_like, carry[1:])
         case Moments():
             return moments.start(carry)
         case Decaying():
@@ -107,6 +108,14 @@ def _best(kind: Best, carry: Carry, real: Array, x: Array, positions: Array) -> 
     both = [jnp.concatenate([jnp.expand_dims(old, axis), y], axis) for old, y in zip(carry, new, strict=True)]
     best = jnp.expand_dims(find(both[0], axis, np.int32), axis)
     return tuple(jnp.take_along_axis(y, best, axis).squeeze(axis) for y in both)
+
+
+def _bins(kind: Bins, carry: Carry, real: Array, updates: Array, wanted: Array, place: Array, *others: Array) -> Carry:
+    index = jnp.where(along(real, kind.axis, updates) & (wanted != 0), place, np.iinfo(np.int32).max), *others
+    if len(carry) == 1:
+        return (getattr(carry[0].at[index], kind.combine.value)(updates, mode="drop"),)
+    new = extremes.of_bins(kind.combine, carry[0].shape, index, updates)
+    return tuple(extremes.joined(extremes.OF_UPDATE[kind.combine], extremes.Extreme(*carry), new))
 
 
 def as_stored(carry: Sequence[Any]) -> Carry:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pulsejax._define import extremes
 from pulsejax._define.arrays import Array, where
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import Contract, Fold, OverKeys, Rank
@@ -43,6 +44,9 @@ def over_keys(node: OverKeys, inputs: Sequence[Array], inner: Callable[..., Arra
     assert not isinstance(node.inner, Rank)
     pairs = zip(inputs[::2], inputs[1::2], strict=True)
     kept = [where(keep, x, node.monoid.identity(x.dtype)) for x, keep in pairs]
+    if isinstance(node.inner, Fold) and len(kept) > 1 and extremes.shares_ties(node.monoid, kept[0].dtype):
+        spans = [extremes.of_tile(node.inner, x) for x in kept]
+        return functools.reduce(functools.partial(extremes.joined, node.monoid), spans).value
     count = 1 if isinstance(node.inner, Fold) else 2
     parts = (inner(node.inner, kept[k : k + count]) for k in range(0, len(kept), count))
     return functools.reduce(COMBINE[node.monoid], parts)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pulsejax._define import extremes
 from pulsejax._errors import Reason
 from pulsejax._facts import integers, masks
 from pulsejax._index.coords import Shape, at, coordinates, time_axes
@@ -55,6 +56,8 @@ def reduce(b: Builder, monoid: Monoid, x: Value, axes: Sequence[int]) -> Value:
         return x
     # A summary inside the terms is taken out before channels are summed; a mask is best seen before that too.
     over_time = bool(timed) and (x.late or len(x.axes) > 1 or not fixed)
+    if timed and not over_time and extremes.shares_ties(monoid, x.dtype):  # ties are counted over all the axes at once
+        return summary.accumulate(b, Fold(monoid, tuple(axes)), [x], _without(x.shape, axes), x.dtype)
     now = timed[-1:] if over_time else fixed
     need, shape, node = reducing(x, now), _without(x.shape, now), Fold(monoid, tuple(now))
     if not over_time:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import lax
 
+from pulsejax._define import extremes
 from pulsejax._errors import Reason
 from pulsejax._facts import integers
 from pulsejax._index.coords import Shape, T, at, coordinates, time_axes
@@ -205,5 +206,7 @@ def _into_bins(b: Builder, combine: Combine, x: Value, updates: Value, where: Se
         raise b.refusal("scatter of attention scores.", Reason.NO_RULE, "Reduce over one time axis first.")
     (axis,) = updates.axes
     grids = [b.computed(e, updates.shape) for e in (when, *where)]
-    running = b.recur(Bins(combine, axis), [x, updates, *grids], updates.shape[axis], [x])
+    is_extreme = extremes.shares_ties(extremes.OF_UPDATE.get(combine), x.dtype)
+    carry = extremes.carry_of(x.sized(), x.dtype) if is_extreme else [x]
+    running = b.recur(Bins(combine, axis), [x, updates, *grids], updates.shape[axis], carry)
     return b.final(running, x.shape, x.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from pulsejax._define import totals
+from pulsejax._define import extremes, totals
 from pulsejax._errors import Reason
 from pulsejax._index.coords import Shape, coordinates
 from pulsejax._ir.monoids import Monoid, is_inexact
@@ -26,7 +26,9 @@ def running_total(b: Maker, node: Fold | Contract, operands: Sequence[Value], sh
     monoid = node.monoid if isinstance(node, Fold) else Monoid.SUM
     kind, first = Total(monoid, node, tuple(x.axes[0] for x in operands)), operands[0]
     sizes = tuple(n for n in shape if isinstance(n, int))
-    return b.recur(kind, operands, first.shape[first.axes[0]], totals.carry_of(monoid, sizes, dtype))
+    is_extreme = extremes.shares_ties(monoid, dtype)
+    carry = extremes.carry_of(sizes, dtype) if is_extreme else totals.carry_of(monoid, sizes, dtype)
+    return b.recur(kind, operands, first.shape[first.axes[0]], carry)
 
 
 def accumulate(b: Maker, node: Fold | Contract, operands: Sequence[Value], shape: Shape, dtype: Any) -> Value:

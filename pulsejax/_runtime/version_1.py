@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pulsejax._define import extremes
 from pulsejax._define.compute import compute
 from pulsejax._define.constants import evaluate_constants
 from pulsejax._ir.monoids import Monoid
-from pulsejax._ir.nodes import Running
+from pulsejax._ir.nodes import Bins, Running, Total
 from pulsejax._ir.ops import Argument, Literal, Map, Recurrence
 from pulsejax._ir.steps import Flag, Kept, Store
 from pulsejax._ir.values import Value, ancestors
@@ -54,6 +55,10 @@ def _old_types(kept: Kept, types: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeD
     op = kept.value.op
     if isinstance(op, Recurrence) and isinstance(kind := op.accumulator, Running) and kind.monoid is Monoid.LOGSUMEXP:
         return [jax.ShapeDtypeStruct(types[0].shape, kept.value.operands[0].dtype)]  # without what rounding loses
+    if isinstance(op, Recurrence) and isinstance(kind := op.accumulator, (Total, Bins)):
+        monoid = kind.monoid if isinstance(kind, Total) else extremes.OF_UPDATE.get(kind.combine)
+        if extremes.shares_ties(monoid, types[0].dtype):
+            return types[:1]  # without the count of ties, which only gradients read
     return types
 
 

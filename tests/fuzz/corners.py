@@ -120,9 +120,18 @@ def gradients(rng):
     factor = rng.choice(["3", "len(x)", "(1 + (len(x) > 30))"])
     inner = f"{rng.choice(['with_jvp', 'with_vjp'])}(jnp.tanh, lambda v, g: g / {factor})"
     per_frame = [rng.choice([f"lax.map({inner}, x @ w)", f"x * {inner}(x[0] @ w)", f"{inner}((x @ w).sum(0))"])]
+    extreme, tied = rng.choice(["max", "min"]), "with_jvp(jnp.sign, lambda x, g: g)(x - 0.8)"
+    worst, taps = "-np.inf" if extreme == "max" else "np.inf", rng.choice([3, 16, 21])
+    ties = [
+        f"{tied}.{extreme}({rng.choice([0, None])})",
+        f"jnp.ones((3, 2)).at[jnp.arange(len(x)) % 3].{extreme}({tied})",
+        f"lax.reduce_window({tied}, {worst}, lax.{extreme}, ({taps}, 1), (1, 1), 'SAME')",
+        f"jnp.where({band} | (jnp.arange(len(x)) < 2), {tied} @ {tied}.T, {worst}).{extreme}(1)",
+    ]
     use = rng.choice(
         [
             rng.choice(solves),
+            rng.choice(ties),
             *customs,
             *per_frame,
             f"({kink}(x @ w @ x.T) * {band}) @ x + 1",

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -199,6 +200,7 @@ def _cache_last(node: CachedProduct, product: Fold | Contract, inputs: Sequence[
     return y if node.cache == 1 else jnp.moveaxis(y, rows, range(y.ndim - len(rows), y.ndim))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _doubling(node: Doubling, x: Array) -> Array:
     axis, combine = node.axis, reductions.COMBINE[node.monoid]
     count, start, size = x.shape[axis] - node.taps + 1, 0, 1
@@ -211,3 +213,16 @@ def _doubling(node: Doubling, x: Array) -> Array:
             x = combine(lax.slice_in_dim(x, 0, -size, axis=axis), lax.slice_in_dim(x, size, None, axis=axis))
         size *= 2
     return functools.reduce(combine, parts)
+
+
+@_doubling.defjvp
+def _(node: Doubling, xs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    if node.monoid is Monoid.SUM:
+        return _doubling(node, *xs), _doubling(node, *tangents)
+
+    def pooled(x: Array) -> Array:
+        """Its derivative picks one of a window's tied frames, where doubling would split it among them."""
+        taps, strides = ([n if axis == node.axis else 1 for axis in range(x.ndim)] for n in (node.taps, node.stride))
+        return lax.reduce_window(x, node.monoid.identity(x.dtype), reductions.COMBINE[node.monoid], taps, strides)
+
+    return jax.jvp(pooled, xs, tangents)
