@@ -119,6 +119,25 @@ def test_the_lowest_int64_as_an_index_beside_a_selection_by_position():
         assert_pushes_equal(fn, x)
 
 
+@pytest.mark.parametrize(
+    "delay",
+    [
+        lambda t, d: jnp.clip(t - d.astype(np.int32).astype(np.int64), -2, 3),
+        lambda t, d: jnp.minimum(abs(d.astype(np.int32).astype(np.int64)), 3),
+        lambda t, d: jnp.where(d > 2**31 - 1, 1, 2),
+        lambda t, d: jnp.where(d <= 2**31 - 1, 1, 2),
+        lambda t, d: jnp.where(d >= -(2**31), 1, 2),
+    ],
+)
+def test_an_index_from_data_at_the_ends_of_int32(delay):
+    def fn(x, d):
+        return x[jnp.clip(t(x) - delay(t(x, np.int64), d).astype(np.int32), 0, len(x) - 1)]
+
+    with jax.enable_x64(True):
+        d = np.resize([1 - 2**31, 2**31 - 1, 2**31, -(2**31), 2, -1 - 2**31, 2**40], 21)
+        assert_pushes_equal(fn, np.arange(21.0), d)
+
+
 @pytest.mark.parametrize("square", [lambda n: n * n, jnp.square, lambda n: n**2])
 def test_a_square_that_wraps_around_is_negative(square):
     n = np.int32([65535, 3, 46341, -5, 7])

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from pulsejax._index.expr import INF, Atom, Expr, Size, atoms, of_atom
+from pulsejax._index.expr import INF, Atom, Expr, Size, atoms, bounds, of_atom
 
 Bound: TypeAlias = float | np.ndarray
 Interval: TypeAlias = tuple[Bound, Bound]
@@ -76,7 +76,25 @@ def critical_parts(e: Size) -> Iterator[Size]:
     for atom in atoms(e):
         if atom.kind in ("div", "ge"):
             comparison = as_comparison(atom.args[0]) if atom.kind == "ge" else None
-            yield atom.args[0] if comparison is None else -comparison.sign * comparison.rest
+            yield from (atom.args[0],) if comparison is None else _sides(comparison)
+
+
+def _sides(comparison: Comparison) -> Iterator[Size]:
+    """Data that was clamped to int32 compares rightly only with a number between the two ends."""
+    other = -comparison.sign * comparison.rest
+    lo, hi = bounds(comparison.wide)
+    yield from (other - 1, other + 1) if lo < INT32[0] or hi > INT32[1] else (other,)
+    yield from _computed(comparison.wide)
+
+
+def _computed(e: Size) -> Iterator[Size]:
+    """What `e` may select that is not data as it came, and so may have wrapped around."""
+    atom = next((atom for atom, _ in e.terms if e is of_atom(atom)), None) if isinstance(e, Expr) else None
+    if atom is not None and atom.kind == "select":
+        for branch in atom.args[1:]:
+            yield from _computed(branch)
+    elif atom is None or atom not in atom.leaves:
+        yield e
 
 
 def numbers_in(e: Size) -> Iterator[int]:
