@@ -148,6 +148,14 @@ def test_zeros_keep_their_signs(run):
     assert_on(run, fn, *pairs(np.array([0, -0.0, 0.25, -0.25], np.float32)))
 
 
+def test_zeros_keep_their_signs_under_negated_and_broadcast_conditions(run):
+    def fn(x, y):
+        rows = jnp.where(y[:, None] > 0, np.float32([1, 2, 3]), x[:, None])
+        return [1 / z for z in (rows, jnp.where(y != 0, 5, x), jnp.where(y != 0, x, 5), jnp.where(~(y != 0), x, -x))]
+
+    assert_on(run, fn, *pairs(np.array([0, -0.0, 0.25, -0.25], np.float32)))
+
+
 def test_random_numbers_have_the_same_bits(run):
     words = np.random.default_rng(0).integers(0, 2**32, (4, 50), np.uint32)
     words[2, :6] = np.array([0, -0.0, np.inf, -np.inf, 1e-37, -3e38], np.float32).view(np.uint32)

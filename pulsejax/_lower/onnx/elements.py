@@ -90,6 +90,10 @@ def _has_no_minus_zero(x: Expr) -> bool:
     return values is not None and not np.signbit(values[values == 0].astype(FLOAT32)).any()
 
 
+def _is_plain_number(x: Expr) -> bool:
+    return isinstance(x, Const) and _has_no_minus_zero(x)
+
+
 def map_all(b: Builder, fn: Callable[..., Sequence[Expr]], *xs: Tensor) -> tuple[Tensor, ...]:
     """`fn` of each element."""
     shape, evaluator = np.broadcast_shapes(*(x.shape for x in xs)), _Evaluator(b)
@@ -203,11 +207,16 @@ class _Evaluator:
             return yes if test.value else no
         if yes.dtype == BOOL:
             return (test & yes) | (~test & no)
-        if not is_float(yes.dtype) or _has_no_minus_zero(yes):
+        if not is_float(yes.dtype) or (_has_no_minus_zero(yes) and _has_no_minus_zero(no)):
             return self._op("Where", yes.dtype, [test, yes, no])
-        # ONNX Runtime's Where drops the sign of a zero in its first choice, and would fold a Not back into it.
-        opposite, one = test ^ True, Const(yes.dtype, 1)
-        if _has_no_minus_zero(no):
+        # ONNX Runtime's Where keeps the sign of a zero only in its second choice, beside a single number as its first.
+        # It also swaps the two to be rid of a Not, so negation is an Xor here.
+        given = self.tensor(test)
+        plain, one = given.before("Not"), Const(yes.dtype, 1)
+        test, opposite = (given, given ^ True) if plain is given else (plain ^ True, plain)
+        if _is_plain_number(yes):
+            return self._op("Where", yes.dtype, [test, yes, no])
+        if _is_plain_number(no):
             return where(opposite, no, yes)
         return self._op("Mul", yes.dtype, [where(test, one, no), where(opposite, one, yes)])
 
