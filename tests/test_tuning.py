@@ -132,3 +132,15 @@ def test_the_top_one_of_a_frame_needs_no_sort(dtype):
             found = jax.tree.leaves(compiled([], model.init(), [x[:width]])[1])
             for ours, theirs in zip(found, fn(x[:width]), strict=True):
                 np.testing.assert_array_equal(np.asarray(ours, float), np.asarray(theirs, float))
+
+
+def test_xla_cancels_no_pair_of_operations_that_offline_keeps_apart():
+    def fn(x):
+        grown = jnp.exp(x)[1:]
+        roots = jnp.sqrt((x**8 * x**8)[1:]), jnp.sqrt((x + 1) ** 8 * (x + 1) ** 8)
+        return jnp.log(grown), grown * jnp.exp(-x / 2)[1:], grown / jnp.exp(x - 1)[1:], grown**0.25, *roots
+
+    x = np.resize(np.float32([0.5, 300, -300, 100]), 13)
+    for found, expected in zip(pulsify(fn, 4)(x), fn(jnp.asarray(x)), strict=True):
+        assert not np.isfinite(expected).all()
+        np.testing.assert_allclose(found, expected, 1e-5)

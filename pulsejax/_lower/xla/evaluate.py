@@ -19,6 +19,7 @@ from pulsejax._ir.nested import Body, ByBlocks, ByFill
 from pulsejax._ir.steps import Grid, Key, Read, Tick, Tile, Tiles, result_type
 from pulsejax._lower.rings import RingRead, RingWrite
 from pulsejax._lower.xla import forms
+from pulsejax._lower.xla.identities import needs_barrier
 from pulsejax._plan.delays import Delays
 from pulsejax._plan.tiles import is_ready
 from pulsejax._trace.run import is_hazardous
@@ -77,7 +78,10 @@ class Evaluator:
                 elif key not in self.arrays:
                     read = self._guarded if self.guarded and _has_own_derivative(key, tile) else self.__getitem__
                     flags = [self.active] if self.active is not None and _is_hazardous(tile.node) else []
-                    self.arrays[key] = forms.compute(tile.node, *result_type(key), [*map(read, tile.inputs), *flags])
+                    inputs = [*map(read, tile.inputs), *flags]
+                    if isinstance(key, Read) and isinstance(tile.node, nodes.Primitive) and needs_barrier(key.value):
+                        inputs = [lax.optimization_barrier(x) for x in inputs]
+                    self.arrays[key] = forms.compute(tile.node, *result_type(key), inputs)
 
     def _inside(self, body: Body, scalars: Mapping[Atom, Any]) -> tuple[Array, ...]:
         inner = Evaluator(
