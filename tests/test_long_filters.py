@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from checks import assert_streams
 from jax import lax
-from layers import normal, state_elements
+from layers import normal, run, state_elements
 
 from pulsejax import pulsify
 
@@ -36,6 +36,24 @@ def test_a_live_stream_keeps_spectra_that_its_copy_makes_again_and_no_nan_spread
     pieces += [stream.push(x[6000:6064]), stream.push(x[6064:]), stream.close()]
     assert len(pieces[0]) == 64
     np.testing.assert_allclose(np.concatenate(pieces), np.convolve(x, TAPS), atol=1e-5)
+
+
+AWKWARD = {
+    "padding that is known late": lambda x: jnp.convolve(jnp.pad(x, (2150, 2149), "reflect"), TAPS, "valid"),
+    "transposed": lambda x: lax.conv_general_dilated(
+        x[None, None, :], np.resize(TAPS, (1, 1, 8193)), (1,), [(8192, 0)], lhs_dilation=(2,)
+    )[0, 0],
+    "an infinite frame": lambda x: jnp.convolve(jnp.where(x > 3.2, np.inf, x), abs(TAPS) / 60)[: len(x)],
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_pulse_by_pulse(name):
+    x = normal(5000)
+    assert (x > 3.2).any()
+    model, expected = pulsify(AWKWARD[name], 256).bind(x), AWKWARD[name](x)
+    for engine in "native", "xla":
+        np.testing.assert_allclose(run(model.stream(engine=engine), x, 256), expected, atol=2e-5)
 
 
 def test_channels_groups_and_gradients():

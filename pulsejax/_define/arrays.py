@@ -67,3 +67,14 @@ def window(x: Array, axis: int, start: int, size: int) -> Array:
 def greatest_product(factors: Sequence[Array]) -> Array:
     """A bound on the product of any of them, since offline may multiply in another order."""
     return lax.stop_gradient(functools.reduce(jnp.multiply, (jnp.maximum(jnp.abs(x), 1) for x in factors)))
+
+
+@jax.custom_batching.custom_vmap
+def highest_in_batch(level: jax.Array) -> jax.Array:
+    """A batch of streams takes the branch that its neediest does. With a level for each, every branch would run."""
+    return level
+
+
+@highest_in_batch.def_vmap
+def _(size: int, is_batched: list[bool], level: jax.Array) -> tuple[jax.Array, bool]:
+    return highest_in_batch(level.max(initial=0)), False

@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define.arrays import Array, window
+from pulsejax._define.arrays import Array, highest_in_batch, window
+from pulsejax._index.expr import ge
 from pulsejax._ir.nodes import Convolution, Node, Pick
 from pulsejax._ir.ops import Sliding
-from pulsejax._ir.steps import Kept, Key, Read, Store, Temporary, Tile, Tiles, Written
+from pulsejax._ir.steps import Grid, Kept, Key, Read, Store, Temporary, Tile, Tiles, Written
 from pulsejax._ir.values import Value
 
 _FEWEST_TAPS = 4096
@@ -51,7 +52,10 @@ class KernelSpectra(Node):
 
 @dataclasses.dataclass(frozen=True)
 class Partitioned(Node):
-    """Inputs: the frames, the kernel and its spectra. Given the last step's `memory` too, it also gives the next."""
+    """Inputs: the frames, the kernel and its spectra.
+
+    Given the last step's memory too, and a grid that is set if this step's outputs all exist, it also gives the next.
+    """
 
     filter: Filter
 
@@ -77,7 +81,7 @@ def spectra_shape(found: Filter, kernel: Value) -> tuple[int, ...]:
 
 
 def memory_of(found: Filter, x: Value) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Whether there has been a step, and the spectra of the frames `x` that the next one needs again."""
+    """Whether they hold, and the spectra of the frames `x` that the next step needs again."""
     groups, (batch, channels, _) = found.spec.feature_group_count, found.spec.dimension_numbers.lhs_spec
     sizes = x.sized(1)
     shape = 2, found.parts - 1, sizes[batch], groups, sizes[channels] // groups, found.block + 1
@@ -91,7 +95,8 @@ def with_memories(tiles: Tiles, memories: Sequence[Kept]) -> Tiles:
         if kept in memories and isinstance(tile.node, Partitioned):
             assert isinstance(key, Read) and kept is not None
             pair = Temporary(key.shape)
-            found[pair] = Tile(tile.node, (*tile.inputs, kept))
+            # Until an output needs them, frames such as reflected padding may not be known yet.
+            found[pair] = Tile(tile.node, (*tile.inputs, kept, Grid(ge(key.spans[0].start, 0))))
             found[Written(kept)], tile = Tile(Pick(1), (pair,)), Tile(Pick(0), (pair,))
         found[key] = tile
     return found
@@ -124,16 +129,18 @@ def _directly(spec: Convolution, x: Array, kernel: Array, start: int, taps: int,
 
 
 def partitioned(found: Filter, shape: tuple[int, ...], inputs: Sequence[Any]) -> Any:
-    x, kernel, weights, *memory = inputs
+    x, kernel, weights, *remembering = inputs
     spec, block, parts, (lhs, _, out) = found.spec, found.block, found.parts, found.spec.dimension_numbers
     frames = shape[out[2]]
+    x = window(x, lhs[2], -spec.padding[0][0], frames + found.taps - 1)
+    spec = dataclasses.replace(spec, padding=((0, 0),))
     if frames < min(_BLOCKS):
         return _directly(spec, x, kernel, 0, found.taps, frames)
     count, rows = -(-frames // block), lax.transpose(x, lhs)
     rows = rows.reshape(len(rows), spec.feature_group_count, -1, rows.shape[2])
-    if memory:
-        has_stepped, kept = memory[0]
-        old = lax.cond(has_stepped != 0, lambda: kept, lambda: _input_spectra(found, rows, 0, parts - 1))
+    if remembering:
+        (holds, kept), _ = remembering
+        old = lax.cond(holds != 0, lambda: kept, lambda: _input_spectra(found, rows, 0, parts - 1))
         spectra = jnp.concatenate([old, _input_spectra(found, rows, parts - 1, count)], 1)
     else:
         spectra = _input_spectra(found, rows, 0, parts - 1 + count)
@@ -149,4 +156,7 @@ def partitioned(found: Filter, shape: tuple[int, ...], inputs: Sequence[Any]) ->
     y += _directly(spec, x, kernel, 0, found.tail, frames) + _directly(
         spec, x, kernel, found.taps - block, block, frames
     )
-    return (y, (jnp.ones((), np.int32), spectra[:, count:])) if memory else y
+    # A transform turns an infinity, or a number near it, into NaN.
+    is_spoilt = highest_in_batch((~jnp.isfinite(y)).any().astype(np.int32))
+    y = lax.cond(is_spoilt != 0, lambda: _directly(spec, x, kernel, 0, found.taps, frames), lambda: y)
+    return (y, (jnp.asarray(remembering[1], np.int32), spectra[:, count:])) if remembering else y
