@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pulsejax._define import extremes
@@ -14,9 +13,10 @@ from pulsejax._ir.nodes import Contract, Fold, OverKeys, Rank
 
 
 def _logaddexp(a: Array, b: Array) -> Array:
-    """With a derivative also where both are -inf, as frames that do not exist are."""
-    empty = (a == -np.inf) & (b == -np.inf)
-    return jnp.where(empty, a, jnp.logaddexp(jnp.where(empty, 0, a), jnp.where(empty, 0, b)))
+    """Smooth where the two are equal, and with a derivative where both are -inf, as frames that do not exist are."""
+    high, low = jnp.where(a >= b, a, b), jnp.where(a >= b, b, a)
+    is_decided = (high == low) & jnp.isinf(high)
+    return high + jnp.log1p(jnp.exp(jnp.where(is_decided, 0, low - high)))
 
 
 COMBINE: dict[Monoid, Callable[[Array, Array], Array]] = {
