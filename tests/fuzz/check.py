@@ -18,6 +18,7 @@ from .rounding import difference
 from .verdicts import Verdict
 
 _EXPORTS, _EXPORTED_SEEDS = ("onnx", "library"), 4  # one live stream in so many is exported too
+_DIFFERENTIATED = (0, 1), (0,), (0, 1), (0,), (1,)  # the weight, the input, or both
 _JUMP_FRAME, _SETTLED_FRAME = 20, 40  # where a late clock jumps, and where nothing remembers the jump
 
 
@@ -39,7 +40,8 @@ class Trial:
         if engine == "exports" and program.interface != "late clock":
             program.interface, program.checks_dependence = "stream", False
         self.is_gradient = program.interface.startswith("grad")
-        self.reference = jax.grad(lambda *args: _loss(offline(*args)), (0, 1)) if self.is_gradient else offline
+        self.moved = _DIFFERENTIATED[program.seed % len(_DIFFERENTIATED)]
+        self.reference = jax.grad(lambda *args: _loss(offline(*args)), self.moved) if self.is_gradient else offline
         with program.configured():
             self.inputs = [program.arguments(n) for n in program.lengths]
             self.compiled = jax.jit(lambda inputs: [self.reference(*args) for args in inputs])
@@ -138,12 +140,12 @@ class Trial:
                 state, outputs = stepped(self.pulsed.bind(w, *xs), pulse, xs)
                 return _loss(outputs), state
 
-            gradients, state = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(w, *xs)
+            gradients, state = jax.jit(jax.grad(loss, self.moved, has_aux=True))(w, *xs)
             return self._checked(state, gradients)
         if not self.is_gradient:
             return self.pulsed(w, *xs)
         try:
-            return _arrays(jax.jit(jax.grad(lambda *args: _loss(self.pulsed(*args)), (0, 1)))(w, *xs))
+            return _arrays(jax.jit(jax.grad(lambda *args: _loss(self.pulsed(*args)), self.moved))(w, *xs))
         except RuntimeError:
             self.pulsed(w, *xs)  # under jit a refusal of the data comes as XLA's error; this raises it as itself
             raise

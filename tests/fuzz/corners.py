@@ -135,6 +135,9 @@ def gradients(rng):
             *customs,
             *per_frame,
             f"({kink}(x @ w @ x.T) * {band}) @ x + 1",
+            f"{singular}(x[2:] + x[:-2]) @ w",
+            f"lax.map(lambda v: {singular}(abs(v - 1)) @ w, x[2:])",
+            f"jnp.where({band} | (jnp.arange(len(x)) < 6), w[0, 0] * {singular}(x @ x.T), 0) @ x",
             f"lag({singular}(x[2:] * x[:-2] * (1 + w[0] ** 2)), 2)",
             f"lax.scan(lambda h, v: ({kink}(h @ w + {singular}(v)),) * 2, w[0], x[1:])[{rng.randint(0, 1)}]",
         ]
