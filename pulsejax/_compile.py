@@ -15,6 +15,7 @@ from pulsejax._plan.controls import find_controls
 from pulsejax._plan.delays import find_delays
 from pulsejax._plan.fills import check_fills
 from pulsejax._plan.plan import Plan, Schedule
+from pulsejax._plan.refused_gradients import find_refused_gradients
 from pulsejax._plan.rows import check_rows
 from pulsejax._plan.storage import find_aliases, find_sizes
 from pulsejax._plan.uncomputed import check_uncomputed
@@ -94,6 +95,7 @@ def _passes(b: Builder, graph: Graph, weights: Sequence[Any], pulse: int, unit: 
         multiple,
         b.pinned,
         find_controls([x for x, given in zip(b.arguments, weights, strict=False) if given is None], values, roots),
+        find_refused_gradients(b.values, values),
     )
     verify(plan)
     return plan

@@ -71,6 +71,102 @@ def test_equal_offline(name):
     chex.assert_trees_all_close(gradient(lambda w, x: by_steps(pulsed, w, x)), expected, rtol=2e-3, atol=2e-4)
 
 
+def skewed(w, x):
+    i, j = positions(x)
+    table = jnp.log1p(jnp.arange(len(x) - 1, -1, -1.0))[:, None] * w[0]
+    bias = jnp.pad(x @ table.T, ((0, 0), (1, 0))).reshape(len(x) + 1, len(x))[1:]
+    return attend(x, (j <= i) & (j > i - 6), bias=bias)
+
+
+def with_backward(fn, backward):
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(lambda *xs: (fn(*xs), xs), backward)
+    return custom
+
+
+clipping = with_backward(lambda y: y, lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+penalising = with_backward(lambda y: y, lambda xs, g: (g + 0.1 * xs[0],))
+reversing = with_backward(lambda y: y, lambda _, g: (-2 * g,))
+
+
+def scanned(body):
+    return lambda w, x: lax.scan(lambda h, v: (jnp.tanh(body(w, h, v)),) * 2, jnp.zeros(4), conv(x))[1]
+
+
+WEIGHTS_ALONE = {
+    "frames without a tangent": lambda w, x: jnp.log(x[2:] ** 2 + x[:-2] ** 2) @ w,
+    "integer exponents": lambda w, x: (1e-9 * (1 + w[0] ** 2)) ** jnp.arange(len(x) - 9)[:, None] * x[9:] + x[9:] @ w,
+    "a table of distances": skewed,
+    "keys that are still to come": lambda w, x: attend(
+        x, jnp.greater_equal(*positions(x)), bias=w[0, 0] * jnp.log(x**2 @ x.T**2)
+    ),
+    "a scan that is singular at 1": scanned(lambda w, h, v: h + (v - v.mean()) / v.std() @ w),
+    "a branch that is singular at 1": lambda w, x: lax.cond(w.sum() < 99, lambda: w[0] / (1 - conv(x)), lambda: x),
+    "a penalty in a scan": scanned(lambda w, h, v: penalising(h @ w + v)),
+    "a penalty on frames": lambda w, x: penalising(x @ w)[2:],
+    "a clipped weight in a scan": scanned(lambda w, h, v: h @ clipping(w) + v),
+    "a linear backward pass on the first frames": lambda w, x: reversing(x[:5].mean(0) @ w) * x,
+    "clipped scores": lambda w, x: (clipping(x @ w @ x.T) * (abs(jnp.subtract(*positions(x))) < 3)) @ x,
+    "an inverse for each frame": lambda w, x: lax.map(jnp.linalg.inv, x[:, None] * w + 4 * jnp.eye(4))[:, 0],
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS_ALONE)
+def test_the_gradient_of_the_weights_alone_equals_offline(name):
+    fn, pulsed = WEIGHTS_ALONE[name], pulsify(WEIGHTS_ALONE[name], 4, in_axes=(None, 0), max_length=16)
+    found, expected = (
+        jax.jit(jax.grad(lambda w, run=run: jnp.sin(run(w, X)).sum()))(W) for run in (partial(by_steps, pulsed), fn)
+    )
+    assert np.isfinite(expected).all() and expected.any()
+    np.testing.assert_allclose(found, expected, 2e-3, 2e-4)
+
+
+def test_streams_with_clocks_of_their_own_have_a_gradient():
+    def fn(w, x):
+        i, j = positions(x)
+        return attend(conv(x), (j <= i) & (j > i - 3), bias=jnp.exp(w[0, 0] * (i - j)))
+
+    def loss(w, batched):
+        model = pulsify(fn, 4, in_axes=(None, 0)).bind(w, X)
+        states = [model.init(), model.step(model.init(), X[:4])[0]]
+        if batched:
+            return jax.vmap(model.step, (0, None))(jax.tree.map(lambda *xs: jnp.stack(xs), *states), X[4:8])[1].sum()
+        return sum(model.step(state, X[4:8])[1].sum() for state in states)
+
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    np.testing.assert_allclose(gradient(W, True), gradient(W, False), 1e-4, 1e-5)
+
+
+def test_a_second_derivative_where_frames_are_equal():
+    fn = lambda w, x: lax.cumlogsumexp(w * jnp.arange(len(x))[:, None] + 0 * x, 0)
+    curvature = lambda run: jax.jit(jax.grad(jax.grad(lambda w: run(w, X).sum())))(0.0)
+    np.testing.assert_allclose(curvature(partial(by_steps, pulsify(fn, 4, in_axes=(None, 0)))), curvature(fn), 1e-4)
+
+
+REFUSED = {
+    "inverses at once": lambda w, x: jnp.linalg.inv(x[:, None] * w + 4 * jnp.eye(4))[:, 0],
+    "an operand that only the derivative reads": lambda w, x: with_backward(
+        lambda hard, soft: jnp.cumsum(hard, 0), lambda _, g: (None, g)
+    )(lax.stop_gradient(jnp.round(x @ w)), x @ w),
+    "a loss that the backward pass adds": lambda w, x: with_backward(lambda y, loss: y, lambda _, g: (g, 1.0))(
+        x, (w**2).sum()
+    ),
+    "a penalty on frames that the end leaves out": lambda w, x: penalising(x @ w)[:-6],
+    "clipping on the first frames": lambda w, x: clipping(x[:5].mean(0) @ w) * x,
+    "a penalty on scores": lambda w, x: (penalising(x @ w @ x.T) * (abs(jnp.subtract(*positions(x))) < 3)) @ x,
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_derivative_that_steps_cannot_add_up_is_refused(name):
+    pulsed = pulsify(REFUSED[name], 4, in_axes=(None, 0))
+    np.testing.assert_allclose(pulsed(W, X), REFUSED[name](W, X), 1e-4, 1e-4)
+    for run in pulsed, partial(by_steps, pulsed):
+        with pytest.raises(PulsifyError, match=r"test_gradients\.py") as refusal:
+            jax.eval_shape(jax.grad(lambda w, run=run: run(w, X).sum()), W)
+        assert refusal.value.reason is Reason.GRADIENT
+
+
 def window_and_first_keys(x):
     i, j = positions(x)
     return (abs(i - j) < 3) | (j < 2)

@@ -22,6 +22,12 @@ def where(flags: Array, a: Any, b: Any) -> Any:
     return lax.select(spread(flags != 0, shape), a, b)
 
 
+def with_gradient_where(flags: Array, x: Any) -> Any:
+    """`x`, through which elsewhere no gradient flows, not even NaN."""
+    is_differentiable = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return where(flags, x, lax.stop_gradient(x)) if is_differentiable else x
+
+
 def spread(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 
 from pulsejax._define import buffers, gathers, noise, ranking, recurrences, reductions
 from pulsejax._define.arrays import Array, spread, where
-from pulsejax._errors import PulsifyError, Reason
+from pulsejax._define.watching import refusing_gradient
 from pulsejax._index.coords import time_axes
 from pulsejax._index.expr import Expr
 from pulsejax._ir import nodes
@@ -62,7 +62,7 @@ def compute(
         case nodes.Update():
             return gathers.update(node, inputs[0], inputs[1:])
         case nodes.Derivative(branch=None):
-            return _without_derivative(node)(*inputs)
+            return refusing_gradient(node.line, *inputs)
         case nodes.Derivative(branch):
             return jnp.where(inputs[1] == branch, inputs[0], lax.stop_gradient(inputs[0]))
         case nodes.Advance():
@@ -123,17 +123,3 @@ def _phases(node: nodes.Phases, shape: tuple[int, ...], kernel: Array) -> Array:
     w = jnp.take(jnp.moveaxis(kernel, axes, (0, 1)), tap, axis=1, mode="fill", fill_value=0)
     w = jnp.swapaxes(w.reshape(node.groups, channels // node.groups, *w.shape[1:]), 1, 2)
     return jnp.moveaxis(w.reshape(channels * node.count, *w.shape[3:]), (0, 1), axes)
-
-
-def _without_derivative(node: nodes.Derivative) -> Callable[..., Array]:
-    def refuse(*_: object) -> NoReturn:
-        raise PulsifyError(
-            "this function has its own derivative and mixes frames, so that derivative cannot be applied per pulse.",
-            Reason.GRADIENT,
-            [node.line],
-            "Put the custom derivative on the part that works frame by frame, or differentiate the offline function.",
-        )
-
-    identity = jax.custom_jvp(lambda x, *_: x)
-    identity.defjvp(refuse)
-    return identity

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from pulsejax._define import decay, extremes, moments, totals
-from pulsejax._define.arrays import Array, along, where
+from pulsejax._define.arrays import Array, along, where, with_gradient_where
 from pulsejax._define.reductions import COMBINE, reduced
 from pulsejax._define.totals import Carry
 from pulsejax._ir.monoids import Monoid
@@ -141,17 +141,21 @@ def _scan(kind: Scan, carry: Carry, real: Array, operands: Sequence[Array]) -> t
         before = subgraph(outside, body.eqns, early)
         xs = [*xs, *jax.vmap(lambda *frame: Runner().graph(before, [*consts, *frame]), axis_size=len(real))(*xs)]
         body = subgraph([*body.inputs, *early], body.eqns, body.outputs)
-    *ys, carry = _scan_frames(body, consts, tuple(map(_restored, carry, first)), xs, real, is_whole)
+    carry = tuple(map(_restored, carry, first))
+    *ys, carry = _scan_frames(body, consts, carry, xs, real, is_whole, kind.gates_gradients)
     return (*ys, as_stored(carry))
 
 
 def _scan_frames(
-    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array, is_whole: bool
+    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array, is_whole: bool, gated: bool
 ) -> tuple[Any, ...]:
     all_real = isinstance(real, np.ndarray) and real.all()
 
     def advance(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
-        results = Runner(real=frame[0]).graph(body, [*consts, *old, *frame[1]])
+        args = [*consts, *old, *frame[1]]
+        if gated and frame[0] is not None:
+            args = [with_gradient_where(frame[0], x) for x in args]
+        results = Runner(real=frame[0]).graph(body, args)
         return tuple(results[: len(old)]), results[len(old) :]
 
     def selecting(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:

@@ -200,6 +200,7 @@ class Scan:
     carries: int
     starts_at_zero: bool
     stays_whole: bool = False  # as one loop over the body as it is, for a back end that has an operator for it
+    gates_gradients: bool = False  # so that its body, on a frame that does not exist, adds to none
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ the function was, and only when someone differentiates.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,18 +13,25 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from pulsejax import _compat
+from pulsejax._define.watching import watched
 from pulsejax._errors import PulsifyError, Reason
 from pulsejax._index.coords import T, time_axes
 from pulsejax._index.fit import Fitter
 from pulsejax._ir.monoids import is_inexact
+from pulsejax._ir.nodes import Call, Primitive, Recall, Scan
+from pulsejax._ir.ops import Map, Recurrence
+from pulsejax._ir.steps import Grid, Key, Read, Store, Tick, Written
+from pulsejax._ir.values import Value
+from pulsejax._lower import backward
 from pulsejax._plan.locality import works_per_element, works_per_frame
+from pulsejax._plan.plan import Plan
 from pulsejax._rules import rules
 from pulsejax._trace.domain import Domain
 from pulsejax._trace.flatten import flatten
 from pulsejax._trace.graph import Eqn, Graph
 from pulsejax._trace.match import matches
 from pulsejax._trace.merge import merge
-from pulsejax._trace.run import Runner
+from pulsejax._trace.run import Runner, backward_passes
 
 
 class DifferentiableRunner(Runner):
@@ -56,30 +63,29 @@ class DifferentiableRunner(Runner):
         return forward(*args, *flags)
 
 
-class FixedDerivatives:
-    """Calls that see no time axis, as in the body of a scan, run as they were traced at one length.
+class DerivativeChecks:
+    """What whoever differentiates a result checks first: that steps can run each backward pass, and the fixed calls.
 
-    Their derivatives may still close over the length. So whoever differentiates a result checks them all first.
+    Those see no time axis and run as they were traced at one length. Their derivatives may still close over it.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self._plan, self._unchecked = plan, list(_backward_calls(plan))
         self._calls = [eqn for eqn in graph.walk() if eqn.has_custom_derivative and not eqn.varies]
         self._agree: set[tuple[Eqn, int]] = set()
-        self._identity = jax.custom_jvp(lambda y: y)
-        self._identity.defjvp(self._checked_tangent, symbolic_zeros=True)
 
     def guarding(self, results: Any) -> Any:
-        def guard(y: Any) -> Any:
-            return self._identity(y) if isinstance(y, jax.core.Tracer) and is_inexact(y.dtype) else y
+        has_checks = self._calls or self._unchecked
+        return jax.tree.map(functools.partial(watched, self._check_all), results) if has_checks else results
 
-        return jax.tree.map(guard, results) if self._calls else results
-
-    def _checked_tangent(self, ys: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    def _check_all(self) -> None:
+        for call, value in self._unchecked:
+            _check_backward(call, value, self._plan)
+        self._unchecked = []
         for eqn in self._calls:
             if unseen := {n: original for n, original in eqn.originals.items() if (eqn, n) not in self._agree}:
                 self._check(eqn, unseen)
                 self._agree.update((eqn, n) for n in unseen)
-        return ys[0], tangents[0]
 
     def _check(self, eqn: Eqn, originals: dict[int, Any]) -> None:
         try:
@@ -89,6 +95,50 @@ class FixedDerivatives:
             return
         if not all(matches(first, other, 0) for other in others):
             raise _refusal(eqn, "changes with the length")
+
+
+def _backward_calls(plan: Plan) -> Iterator[tuple[Eqn, Value]]:
+    """Each `custom_vjp` that steps run, and the value that it helps to make."""
+    for x in plan.values:
+        if isinstance(op := x.op, Recurrence) and isinstance(op.accumulator, Scan):
+            yield from ((call, x) for eqn in op.accumulator.body.eqns for call in backward_passes(eqn))
+        elif isinstance(op, Map) and isinstance(op.node, (Primitive, Call)) and op.node.eqn and x.timed and not x.late:
+            yield from ((call, x) for call in backward_passes(op.node.eqn))
+
+
+def _check_backward(call: Eqn, value: Value, plan: Plan) -> None:
+    """Offline a backward pass runs once on all frames, or in a scan once on each. Steps must add up to that.
+
+    Only a stream's frames are computed exactly once. Anything else gets its cotangent in parts, step by step. A sum
+    over a tile takes in frames that do not exist, and no tile holds masked scores or frames that nothing needs.
+    """
+    try:
+        graph = _derivative(call) if call.varies else _traced(call, call.original, 0)
+    except Exception:  # it has no derivative here, and that is said if this one is needed
+        return
+    is_in_scan = isinstance(value.op, Recurrence)
+    is_in_parts = not (is_in_scan or (call.varies and value.data))
+    has_all_frames = value in plan.delays.delay and all(_is_used_at_once(value, plan, tick) for tick in plan.ticks)
+    vanishes = backward.vanishing(graph, graph.inputs[len(call.inputs) :], linearly=is_in_parts)
+    for v, is_zero in zip(graph.outputs, vanishes, strict=True):
+        if is_in_parts and not is_zero:
+            raise _refusal(call, "is not linear in its cotangent")
+        if not (is_zero or (has_all_frames and (is_in_scan or time_axes(v.shape)))):
+            raise _refusal(call, "need not be zero where its cotangent is")
+
+
+def _is_used_at_once(stream: Value, plan: Plan, tick: Tick) -> bool:
+    """Whether a step's own frames reach its results. JAX runs no backward pass for frames that are only kept."""
+    step = plan.step(tick)
+    carries = [key for key in step.tiles if isinstance(key, Written) and key.kept.kind is Store.CARRY]
+    used: set[Key | None] = {*step.outputs, *carries}
+    for key, tile in reversed(list(step.tiles.items())):
+        if isinstance(key, Read) and isinstance(tile.node, Recall) and isinstance(start := tile.inputs[0], Grid):
+            if isinstance(start.formula, int) and start.formula + key.spans[0].size <= 0:
+                continue
+        if key in used:
+            used.update(tile.inputs)
+    return plan.own(stream, tick) in used
 
 
 def _only_inexact(xs: Sequence[Any]) -> list[Any]:

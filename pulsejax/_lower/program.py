@@ -10,6 +10,7 @@ import numpy as np
 
 from pulsejax._define.arrays import Array, window
 from pulsejax._define.constants import evaluate_constants
+from pulsejax._define.watching import refusing_gradient
 from pulsejax._index.coords import T
 from pulsejax._index.expr import INF, evaluate, leaves
 from pulsejax._ir.nested import rewritten
@@ -115,6 +116,9 @@ class Program:
 
     def prepare(self, arguments: Sequence[Array]) -> list[Any]:
         """Do all the work that depends on weights alone."""
+        for x, line in self.plan.refused_gradients.items():
+            if not x.timed:
+                refusing_gradient(line, *evaluate_constants([x], arguments))
         given = [x for x in self._constants if isinstance(x.op, (Argument, Literal))]
         weights = {x: jnp.asarray(array) for x, array in zip(given, evaluate_constants(given, arguments), strict=True)}
         derived, static = [], []
@@ -131,7 +135,7 @@ class Program:
             known.update(zip(self._derived, derived, strict=True))
             shared = [x for x in self._read if x not in self._followers]
             evaluator = Evaluator(
-                self.plan.delays, self.plan.tick(), self._with_constants(known, shared), {}, guarded=False
+                self.plan.delays, self.plan.tick(), self._with_constants(known, shared), {}, guarded=True
             )
             evaluator.run(self._static.tiles)
             return derived, [evaluator[key] for key in self._static.stored]
@@ -225,7 +229,9 @@ class Program:
         if tick == plan.tick():  # what leads up to a hoisted tile is traced too, and dropped as dead code
             arrays.update(zip(self._static.stored, weights[len(self._constants) :], strict=True))
         arrays.update(zip(self.held(on_rings), state.buffers, strict=True))
-        arrays.update({plan.own(x, tick): chunk for x, chunk in zip(plan.inputs, chunks, strict=True)})
+        for x, chunk in zip(plan.inputs, chunks, strict=True):
+            is_refused = x in plan.refused_gradients
+            arrays[plan.own(x, tick)] = refusing_gradient(plan.refused_gradients[x], chunk) if is_refused else chunk
         rest = rest.astype(np.int32) if hasattr(rest, "astype") else rest
         scalars = {tick.clock.atom: state.clock} | dict.fromkeys(leaves(tick.rest), rest)
         evaluator = Evaluator(plan.delays, tick, arrays, scalars, guarded, active)

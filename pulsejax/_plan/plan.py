@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pulsejax._errors import Line
 from pulsejax._index.solve import greatest
 from pulsejax._ir.steps import Check, Kept, Key, Read, Step, Tick, Tiles, Written
 from pulsejax._ir.values import Value
@@ -91,6 +92,7 @@ class Plan(Schedule):
     pulse_multiple: int  # every multiple of this would work as the pulse
     pinned: Mapping[int, np.ndarray]  # the arguments whose values it was derived from
     controls: Controls
+    refused_gradients: Mapping[Value, Line | None]  # arguments and literals, and the call that is the cause
 
     @functools.cached_property
     def state_shapes(self) -> dict[Kept, Any]:

@@ -11,7 +11,7 @@ from pulsejax._index.solve import possible
 from pulsejax._ir.monoids import is_inexact
 from pulsejax._ir.nodes import Call, Derivative
 from pulsejax._ir.ops import Map
-from pulsejax._ir.values import Value, aligned, all_of
+from pulsejax._ir.values import Value, aligned
 from pulsejax._plan.builder import Builder, Table
 from pulsejax._plan.locality import works_per_element, works_per_frame
 from pulsejax._rules import movement, pointwise
@@ -146,14 +146,6 @@ def _masks_by_itself(b: Builder, y: Value, operands: Sequence[Value]) -> bool:
 def _linear_solve(b: Builder, eqn: Eqn, *operands: Value) -> list[Value]:
     if (results := _kept_whole(b, eqn, operands)) is not None:
         return results
-    # The derivative flows through the matrix, which solving alone would never read.
-    lengths = eqn.params["const_lengths"]
-    solve = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
-    results = b.translate(eqn.params["jaxprs"].solve, [*solve, *operands[sum(lengths) :]])
-    inputs = [x for x in operands if is_inexact(x.dtype) and not x.axes]
-    return [_refusing_gradient(b, eqn, y, inputs) if is_inexact(y.dtype) else y for y in results]
-
-
-def _refusing_gradient(b: Builder, eqn: Eqn, y: Value, inputs: Sequence[Value]) -> Value:
-    needs = (aligned(y, y.shape), *map(all_of, inputs))
-    return b.add(Map(needs, Derivative(line=eqn.line)), y.shape, y.dtype)
+    lengths, gated = eqn.params["const_lengths"], _without_gradient(b, eqn, operands)
+    solve = gated[lengths.matvec + lengths.vecmat :][: lengths.solve]
+    return b.translate(eqn.params["jaxprs"].solve, [*solve, *gated[sum(lengths) :]])

@@ -15,7 +15,7 @@ from pulsejax._plan.maker import is_positive_zero
 from pulsejax._rules import separable
 from pulsejax._rules.axes import off_time
 from pulsejax._trace.graph import Eqn, follows_from, subgraph
-from pulsejax._trace.run import scan_parts
+from pulsejax._trace.run import backward_passes, scan_parts
 
 rule = Table()
 
@@ -61,7 +61,8 @@ def scan_over_time(b: Builder, eqn: Eqn, operands: Sequence[Value]) -> list[Valu
     body, (consts, first, xs) = eqn.params["jaxpr"], scan_parts(eqn, operands)
     # What the body computes from its constants alone, such as joining kernels, is done once.
     const_vars = body.inputs[: len(consts)]
-    fixed = follows_from(const_vars, body.eqns)
+    # A backward pass need not be linear, so it must still see each frame's cotangent.
+    fixed = follows_from(const_vars, [e for e in body.eqns if not backward_passes(e)])
     used = {*body.outputs, *(v for e in body.eqns if e not in fixed for v in e.inputs)}
     kept = [v for v in (*const_vars, *(v for e in fixed for v in e.outputs)) if v in used]
     consts = b.translate(subgraph(const_vars, fixed, kept), consts)

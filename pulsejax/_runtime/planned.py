@@ -20,7 +20,7 @@ from pulsejax._events import EventsOutput, Listing
 from pulsejax._index.coords import T, at_length
 from pulsejax._index.expr import INF, Size, evaluate, leaves
 from pulsejax._ir.steps import Flag
-from pulsejax._lower.derivatives import FixedDerivatives
+from pulsejax._lower.derivatives import DerivativeChecks
 from pulsejax._lower.program import Program, State
 from pulsejax._plan.controls import Controls
 from pulsejax._runtime import limits
@@ -89,7 +89,7 @@ class Planned:
         advice = "Lower max_length, or let the function look less far back."
         limits.check_room("a stream's state", state, jax.local_devices()[0], advice)
         self.outputs, self.out_tree = self._describe_outputs()
-        self.derivatives = FixedDerivatives(self.graph)
+        self.derivatives = DerivativeChecks(self.graph, self.plan)
         self.program = functools.cache(functools.partial(Program, self.plan))
         self.shared = Once(self.compiling, settings, "compiling")  # the live engines' code
         self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # of the models that are alive

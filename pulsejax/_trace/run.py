@@ -169,6 +169,13 @@ def inner_graphs(eqn: Eqn) -> list[Graph]:
     return list(param_leaves(tuple(eqn.params.values()), Graph))
 
 
+def backward_passes(eqn: Eqn) -> list[Eqn]:
+    """The calls with a `custom_vjp` that it is, or holds."""
+    if eqn.name == "custom_vjp_call":
+        return [eqn]
+    return [call for graph in inner_graphs(eqn) for inner in graph.eqns for call in backward_passes(inner)]
+
+
 def is_hazardous(eqn: Eqn) -> bool:
     """Whether it is, or holds, a loop that the data must end or a call of the user's Python."""
     if eqn.name in ("while", "pure_callback") or eqn.primitive is fits_p:

@@ -2,52 +2,29 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define.arrays import Array, where
+from pulsejax._define.arrays import Array, highest_in_batch
 from pulsejax._index.coords import coordinates, unending
-from pulsejax._index.expr import Atom, atoms, both, evaluate, leaves
+from pulsejax._index.expr import Atom, atoms, evaluate, leaves
 from pulsejax._index.intervals import INT32, as_comparison
 from pulsejax._ir import nodes
-from pulsejax._ir.monoids import is_inexact
+from pulsejax._ir.monoids import is_integral
 from pulsejax._ir.nested import Body, ByBlocks, ByFill
 from pulsejax._ir.steps import Grid, Key, Read, Tick, Tile, Tiles, result_type
+from pulsejax._lower.presence import Presence
 from pulsejax._lower.rings import RingRead, RingWrite
-from pulsejax._lower.xla import forms
+from pulsejax._lower.xla import forms, guards
 from pulsejax._lower.xla.identities import needs_barrier
 from pulsejax._plan.delays import Delays
-from pulsejax._plan.tiles import is_ready
 from pulsejax._trace.run import is_hazardous
 
 _LINEAR = (nodes.Buffer, nodes.Select, nodes.Pick, forms.InLayout, forms.Columns, RingRead, RingWrite)
-
-
-@jax.custom_jvp
-def _guard(x: Array, real: Array) -> Array:
-    """Under differentiation, frames that do not exist become 1 and take no part. Otherwise 0 * inf would be NaN."""
-    return x
-
-
-@_guard.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    x, real = primals
-    return where(real, x, 1), where(real, tangents[0], 0)
-
-
-@jax.custom_batching.custom_vmap
-def _highest(level: jax.Array) -> jax.Array:
-    """A batch of streams reads as much cache as its fullest needs. A level for each would run every body."""
-    return level
-
-
-@_highest.def_vmap
-def _(size: int, is_batched: list[bool], level: jax.Array) -> tuple[jax.Array, bool]:
-    return _highest(level.max(initial=0)), False
 
 
 class Evaluator:
@@ -65,7 +42,7 @@ class Evaluator:
         self.delays, self.tick, self.arrays, self.scalars, self.guarded = delays, tick, arrays, scalars, guarded
         self.active = active
         self._known: dict[int, dict[Atom, Any]] = {}
-        self._safe: dict[Read, Array] = {}
+        self._presence = Presence(delays, tick, is_shared=tick.clock.atom not in scalars)
 
     def run(self, tiles: Tiles) -> None:
         # The user's function met the host's promotion rules when it was traced. This is bookkeeping around it.
@@ -76,12 +53,20 @@ class Evaluator:
                 elif isinstance(tile.node, ByBlocks):
                     self.arrays[key] = self._by_blocks(tile.node)
                 elif key not in self.arrays:
-                    read = self._guarded if self.guarded and _has_own_derivative(key, tile) else self.__getitem__
-                    flags = [self.active] if self.active is not None and _is_hazardous(tile.node) else []
-                    inputs = [*map(read, tile.inputs), *flags]
-                    if isinstance(key, Read) and isinstance(tile.node, nodes.Primitive) and needs_barrier(key.value):
-                        inputs = [lax.optimization_barrier(x) for x in inputs]
-                    self.arrays[key] = forms.compute(tile.node, *result_type(key), inputs)
+                    self.arrays[key] = self._computed(key, tile)
+
+    def _computed(self, key: Key, tile: Tile) -> Any:
+        inputs = [self[k] for k in tile.inputs]
+        if self.active is not None and _is_hazardous(tile.node):
+            inputs.append(self.active)
+        if isinstance(key, Read) and isinstance(tile.node, nodes.Primitive) and needs_barrier(key.value):
+            inputs = [lax.optimization_barrier(x) for x in inputs]
+        flags = {}
+        if self.guarded and _has_own_derivative(key, tile):
+            reads = {k: read for k, read in enumerate(tile.inputs) if _may_be_absent(read)}
+            grids = {k: Grid(self._presence.of(read), read.shape) for k, read in reads.items()}
+            flags = {k: self[grid] for k, grid in grids.items() if grid.formula != 1}
+        return guards.guarded(lambda node, xs: forms.compute(node, *result_type(key), xs), tile.node, inputs, flags)
 
     def _inside(self, body: Body, scalars: Mapping[Atom, Any]) -> tuple[Array, ...]:
         inner = Evaluator(
@@ -91,7 +76,8 @@ class Evaluator:
         return tuple(inner[read] for read in body.results)
 
     def _by_fill(self, node: ByFill, level: Array) -> tuple[Array, ...]:
-        return lax.switch(_highest(jnp.asarray(level)), [functools.partial(self._inside, x, {}) for x in node.bodies])
+        bodies = [functools.partial(self._inside, body, {}) for body in node.bodies]
+        return lax.switch(highest_in_batch(jnp.asarray(level)), bodies)
 
     def _by_blocks(self, node: ByBlocks) -> tuple[Array, ...]:
         (body,), offsets = node.bodies, np.array(node.offsets, np.int32)
@@ -128,19 +114,19 @@ class Evaluator:
             result = np.asarray(result).astype(np.int32)
         return result if result.ndim == len(grid.shape) else result.reshape((1,) * len(grid.shape))
 
-    def _guarded(self, key: Key) -> Any:
-        if not isinstance(key, Read) or key.zeroed or not key.value.timed or not is_inexact(key.value.dtype):
-            return self[key]
-        if key not in self._safe:
-            real = both(self.tick.exists(key.value.shape, key.spans), is_ready(key.value, self.tick, self.delays))
-            self._safe[key] = self[key] if real == 1 else _guard(self[key], self[Grid(real, key.shape)])
-        return self._safe[key]
+
+def _may_be_absent(key: Key) -> TypeGuard[Read]:
+    if not isinstance(key, Read) or key.zeroed or not key.value.timed:
+        return False
+    return key.value.dtype is not None and jnp.issubdtype(key.value.dtype, jnp.number)
 
 
 def _has_own_derivative(key: Key, tile: Tile) -> bool:
     """Whether the derivative depends on the inputs' values, and so on what stands in frames that do not exist."""
     is_sum = isinstance(tile.node, nodes.Primitive) and tile.node.name in ("add", "sub")
-    return not (is_sum or isinstance(tile.node, _LINEAR) or (isinstance(key, Read) and key.value.op.moves))
+    if isinstance(key, Read) and (key.value.op.moves or is_integral(key.value.dtype)):
+        return False
+    return not (is_sum or isinstance(tile.node, _LINEAR))
 
 
 def _is_hazardous(node: nodes.Node) -> bool:
