@@ -40,6 +40,11 @@ def _widened(x):
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
+def _is_turn(name, x):
+    """An angle for each pair of frames. Offline rounds it, and a recurrence, which turns step by step, does not."""
+    return name in ("sin", "cos") and x.ndim > 1 and x.shape[-1] == x.shape[-2] > 2
+
+
 class _Run:
     """One evaluation. `masks` makes zero times anything zero, which is the contract's one permitted difference."""
 
@@ -68,7 +73,7 @@ class _Run:
         name = eqn.primitive.name
         # Arithmetic on positions has one right answer, and an index that is made from it must be that one.
         rounds = name not in _EXACT and (reads_data or name not in _CORRECTLY_ROUNDED)
-        arrays = [self._jittered(x) if rounds and is_data else x for x, is_data in operands]
+        arrays = [self._jittered(x) if rounds and (is_data or _is_turn(name, x)) else x for x, is_data in operands]
         results = self._bind(eqn, arrays)
         if self.masks and _is_inexact(results[0]):
             results[0] = self._masked(eqn, arrays, results[0])
