@@ -45,6 +45,13 @@ def _is_turn(name, x):
     return name in ("sin", "cos") and x.ndim > 1 and x.shape[-1] == x.shape[-2] > 2
 
 
+def _squared_product(eqn, jaxpr):
+    if eqn.primitive.name == "integer_pow" and eqn.params["y"] == 2 and _is_inexact(eqn.outvars[0].aval):
+        products = (e for e in jaxpr.eqns if e.primitive.name == "dot_general")
+        return next((e for e in products if e.outvars[0] is eqn.invars[0]), None)
+    return None
+
+
 class _Run:
     """One evaluation. `masks` makes zero times anything zero, which is the contract's one permitted difference."""
 
@@ -66,6 +73,9 @@ class _Run:
             else:
                 reads_data = any(is_data for _, is_data in operands)
                 results = [(y, reads_data) for y in self._apply(eqn, operands, reads_data)]
+            if self.rng and (product := _squared_product(eqn, jaxpr)):
+                factors = [read(v)[0] for v in product.invars]
+                results = [(self._expanded(product, factors, y), is_data) for y, is_data in results]
             known.update(zip(eqn.outvars, results))
         return [read(v) for v in jaxpr.outvars]
 
@@ -103,6 +113,12 @@ class _Run:
             moved += (x != 0) * float(jnp.finfo(x.dtype).smallest_subnormal) * self.rng.uniform(-1, 1, x.shape)
         moved = np.asarray(moved).astype(x.dtype)
         return np.where(np.isfinite(moved), moved, x)
+
+    def _expanded(self, product, arrays, y):
+        """A recurrence multiplies the square of a sum out, so it rounds by the size of the terms before they cancel."""
+        size = _widened(self._bind(product, [abs(x).astype(x.dtype) for x in arrays])[0]) ** 2
+        moved = (_widened(y) + float(jnp.finfo(y.dtype).eps) * size * self.rng.uniform(-1, 1, y.shape)).astype(y.dtype)
+        return np.where(np.isfinite(moved), moved, y)
 
     def _flushed(self, y, terms):
         """Each term may underflow by itself, or only as part of a sum."""
