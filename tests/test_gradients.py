@@ -137,6 +137,48 @@ def test_streams_with_clocks_of_their_own_have_a_gradient():
     np.testing.assert_allclose(gradient(W, True), gradient(W, False), 1e-4, 1e-5)
 
 
+def rounded(forward):
+    custom = jax.custom_vjp(lambda y: jnp.round(y))
+    custom.defvjp(lambda y: (forward(custom, y), None), lambda _, g: (g,))
+    return custom
+
+
+BATCHED = {
+    "a scan": lambda w, x: rnn(conv(x) @ w),
+    "a branch in a scan": scanned(lambda w, h, v: lax.cond(v[0] > 0, lambda: h @ w + v, lambda: h)),
+    "a scan over layers": lambda w, x: lax.scan(lambda h, g: (jnp.tanh(h * g),) * 2, conv(x), w)[1].prod(0),
+    "an associative scan": lambda w, x: lax.associative_scan(lambda a, b: a * w[0] / 2 + b, jnp.sin(x.T).T),
+    "a long pool": lambda w, x: lax.reduce_window(x @ w, -np.inf, lax.max, (16, 1), (1, 1), [(15, 0), (0, 0)]),
+    "a rule with a value of its own": lambda w, x: rounded(lambda _, y: y + 0.25)(conv(x) @ w) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_the_loss_and_the_gradient_of_a_batch(name):
+    xs = normal(14, 4, 14)  # as many recordings as frames, so that no shape shows a swap of the two
+
+    def trained(run):
+        return jax.jit(jax.value_and_grad(lambda w: (jax.vmap(run, (None, 2))(w, xs) * xs.transpose(0, 2, 1)).sum()))(W)
+
+    pulsed = pulsify(BATCHED[name], 4, in_axes=(None, 0))
+    chex.assert_trees_all_close(trained(partial(by_steps, pulsed)), trained(BATCHED[name]), rtol=2e-3, atol=2e-3)
+
+
+def test_forward_mode_gives_no_tangent_to_what_the_weights_do_not_move():
+    def fn(w, x):
+        h, energy = lax.scan(lambda c, v: ((c[0] @ w + v, c[1] / 2 + v * v), c), (jnp.zeros(4),) * 2, x)[1]
+        return h * jnp.sqrt(energy)
+
+    tangent = lambda run: jax.jvp(lambda w: run(w, X), (W,), (W,))[1]
+    np.testing.assert_allclose(tangent(pulsify(fn, 4, in_axes=(None, 0))), tangent(fn), 1e-4, 1e-4)
+
+
+def test_a_second_derivative_goes_through_the_forward_rule():
+    fn = lambda w, x: rounded(lambda custom, y: custom(y))(x * w) * w
+    curvature = lambda run: jax.grad(jax.grad(lambda w: run(w, X).sum()))(0.7)
+    np.testing.assert_allclose(curvature(pulsify(fn, 4, in_axes=(None, 0))), curvature(fn), 1e-4)
+
+
 def test_a_second_derivative_where_frames_are_equal():
     fn = lambda w, x: lax.cumlogsumexp(w * jnp.arange(len(x))[:, None] + 0 * x, 0)
     curvature = lambda run: jax.jit(jax.grad(jax.grad(lambda w: run(w, X).sum())))(0.0)

@@ -22,12 +22,6 @@ def where(flags: Array, a: Any, b: Any) -> Any:
     return lax.select(spread(flags != 0, shape), a, b)
 
 
-def with_gradient_where(flags: Array, x: Any) -> Any:
-    """`x`, through which elsewhere no gradient flows, not even NaN."""
-    is_differentiable = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
-    return where(flags, x, lax.stop_gradient(x)) if is_differentiable else x
-
-
 def spread(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
@@ -73,14 +67,3 @@ def window(x: Array, axis: int, start: int, size: int) -> Array:
 def greatest_product(factors: Sequence[Array]) -> Array:
     """A bound on the product of any of them, since offline may multiply in another order."""
     return lax.stop_gradient(functools.reduce(jnp.multiply, (jnp.maximum(jnp.abs(x), 1) for x in factors)))
-
-
-@jax.custom_batching.custom_vmap
-def highest_in_batch(level: jax.Array) -> jax.Array:
-    """A batch of streams takes the branch that its neediest does. With a level for each, every branch would run."""
-    return level
-
-
-@highest_in_batch.def_vmap
-def _(size: int, is_batched: list[bool], level: jax.Array) -> tuple[jax.Array, bool]:
-    return highest_in_batch(level.max(initial=0)), False

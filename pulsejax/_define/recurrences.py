@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from pulsejax._define import decay, extremes, moments, totals
-from pulsejax._define.arrays import Array, along, where, with_gradient_where
+from pulsejax._define.arrays import Array, along, where
 from pulsejax._define.reductions import COMBINE, reduced
 from pulsejax._define.totals import Carry
+from pulsejax._define.watching import gated, may_have_tangent
 from pulsejax._ir.monoids import Monoid
 from pulsejax._ir.nodes import (
     Accumulator,
@@ -28,6 +29,7 @@ from pulsejax._ir.nodes import (
     Scan,
     Total,
 )
+from pulsejax._trace.batching import in_any_stream
 from pulsejax._trace.graph import Graph, follows_from, subgraph
 from pulsejax._trace.run import Runner, is_key
 
@@ -147,29 +149,31 @@ def _scan(kind: Scan, carry: Carry, real: Array, operands: Sequence[Array]) -> t
 
 
 def _scan_frames(
-    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array, is_whole: bool, gated: bool
+    body: Graph, consts: Sequence[Array], carry: Carry, xs: Sequence[Array], real: Array, is_whole: bool, gates: bool
 ) -> tuple[Any, ...]:
     all_real = isinstance(real, np.ndarray) and real.all()
 
     def advance(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
-        args = [*consts, *old, *frame[1]]
-        if gated and frame[0] is not None:
-            args = [with_gradient_where(frame[0], x) for x in args]
-        results = Runner(real=frame[0]).graph(body, args)
+        (is_real, is_real_somewhere), weights, own = frame[0], consts, [*old, *frame[1]]
+        if is_real_somewhere is not None:
+            weights = [gated(is_real_somewhere, x) for x in consts]
+            own = [where(is_real, x, lax.stop_gradient(x)) if may_have_tangent(x) else x for x in own]
+        results = Runner(real=is_real).graph(body, [*weights, *own])
         return tuple(results[: len(old)]), results[len(old) :]
 
     def selecting(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
         new, ys = advance(old, frame)
-        return tuple(where(frame[0], a, b) for a, b in zip(new, old, strict=True)), ys
+        return tuple(where(frame[0][0], a, b) for a, b in zip(new, old, strict=True)), ys
 
     def skipping(old: Carry, frame: tuple[Any, Sequence[Array]]) -> tuple[Carry, list[Array]]:
         nothing = [jnp.zeros(v.shape, v.dtype) for v in body.outputs[len(old) :]]
-        return lax.cond(frame[0], lambda: advance(old, frame), lambda: (old, nothing))
+        return lax.cond(frame[0][0], lambda: advance(old, frame), lambda: (old, nothing))
 
     # A select would copy all of a carry that the body only updates in place.
     is_in_place = any(v.eqn and v.eqn.name == "dynamic_update_slice" for v in body.outputs[: len(carry)])
     step = advance if all_real else skipping if is_in_place else selecting
-    frames = None if all_real else real, list(xs)
+    flags = (None, None) if all_real else (real, in_any_stream(real) if gates else None)
+    frames = flags, list(xs)
     if len(real) == 1 and not is_whole:
         carry, ys = step(carry, jax.tree.map(lambda x: x[0], frames))
         return (*(jnp.expand_dims(y, 0) for y in ys), carry)

@@ -1,18 +1,42 @@
-"""Checks that run only when someone differentiates."""
+"""Functions that return their argument, and act only when someone differentiates."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
+from pulsejax._define.arrays import where
 from pulsejax._errors import Line, PulsifyError, Reason
 from pulsejax._ir.monoids import is_inexact
 
 
+def may_have_tangent(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and is_inexact(x.dtype)
+
+
+def gated(flag: Any, x: Any) -> Any:
+    """`x`, which gets no gradient, not even NaN, unless `flag` is set. That must be one for a whole batch.
+
+    A selection would make reverse mode keep a copy of `x`, which may be all the weights, for every frame.
+    """
+    return _gated(flag, x) if may_have_tangent(x) else x
+
+
+@jax.custom_jvp
+def _gated(flag: Any, x: Any) -> Any:
+    return x
+
+
+@functools.partial(_gated.defjvp, symbolic_zeros=True)
+def _(xs: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return xs[1], tangents[1] if isinstance(tangents[1], SymbolicZero) else where(xs[0], tangents[1], 0)
+
+
 def watched(check: Callable[[], None], x: Any) -> Any:
     """`x`. If it has a tangent, `check` is called, whether or not anything uses the result."""
-    if not (isinstance(x, jax.core.Tracer) and is_inexact(x.dtype)):
+    if not may_have_tangent(x):
         return x
     identity = jax.custom_jvp(lambda x: x)
 

@@ -28,7 +28,7 @@ from pulsejax._plan.plan import Plan
 from pulsejax._rules import rules
 from pulsejax._trace.domain import Domain
 from pulsejax._trace.flatten import flatten
-from pulsejax._trace.graph import Eqn, Graph
+from pulsejax._trace.graph import Eqn, Graph, subgraph
 from pulsejax._trace.match import matches
 from pulsejax._trace.merge import merge
 from pulsejax._trace.run import Runner, backward_passes
@@ -47,16 +47,22 @@ class DifferentiableRunner(Runner):
         def call(*xs: Any) -> list[Any]:
             return run(eqn.params["call_jaxpr"], xs)
 
-        def backward(xs: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(_interleave(xs, run(_derivative(eqn), xs, _only_inexact(cotangents)), lambda _: None))
+        count, derivative = len(eqn.outputs), functools.cache(lambda: _derivative(eqn))
+
+        def saving(*xs: Any) -> tuple[list[Any], Sequence[Any]]:
+            graph = derivative()
+            return run(subgraph(graph.inputs[: len(args)], graph.eqns, graph.outputs[:count]), xs), xs
+
+        def pull(xs: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(_interleave(xs, run(derivative(), xs, _only_inexact(cotangents))[count:], lambda _: None))
 
         def tangent(xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results, derived = forward(*xs), run(_derivative(eqn), xs, _only_inexact(tangents))
-            return results, _interleave(results, derived, lambda x: np.zeros(x.shape, jax.dtypes.float0))
+            ys = run(derivative(), xs, _only_inexact(tangents))
+            return ys[:count], _interleave(ys[:count], ys[count:], lambda x: np.zeros(x.shape, jax.dtypes.float0))
 
         if eqn.name == "custom_vjp_call":
             reverse = jax.custom_vjp(call)
-            reverse.defvjp(lambda *xs: (call(*xs), xs), backward)
+            reverse.defvjp(saving, pull)
             return reverse(*args, *flags)
         forward = jax.custom_jvp(call)
         forward.defjvp(tangent)
@@ -120,7 +126,7 @@ def _check_backward(call: Eqn, value: Value, plan: Plan) -> None:
     is_in_parts = not (is_in_scan or (call.varies and value.data))
     has_all_frames = value in plan.delays.delay and all(_is_used_at_once(value, plan, tick) for tick in plan.ticks)
     vanishes = backward.vanishing(graph, graph.inputs[len(call.inputs) :], linearly=is_in_parts)
-    for v, is_zero in zip(graph.outputs, vanishes, strict=True):
+    for v, is_zero in list(zip(graph.outputs, vanishes, strict=True))[len(call.outputs) :]:
         if is_in_parts and not is_zero:
             raise _refusal(call, "is not linear in its cotangent")
         if not (is_zero or (has_all_frames and (is_in_scan or time_axes(v.shape)))):
@@ -151,7 +157,10 @@ def _interleave(template: Sequence[Any], inexact: Sequence[Any], other: Callable
 
 
 def _derivative(eqn: Eqn) -> Graph:
-    """A graph of the operands and then the tangents, or cotangents, of the inexact ones. Its T is the time size."""
+    """A graph of the operands and then the tangents, or cotangents, of the inexact ones. Its T is the time size.
+
+    It gives the results first, since a rule may compute those in its own way.
+    """
     slot, axis = next((k, time_axes(v.shape)[0]) for k, v in enumerate(eqn.inputs) if time_axes(v.shape))
     sizes = {length: original.invars[slot].aval.shape[axis] for length, original in eqn.originals.items()}
     traces = {sizes[length]: _traced(eqn, original, length) for length, original in eqn.originals.items()}
@@ -192,10 +201,12 @@ def _traced(eqn: Eqn, original: Any, length: int) -> Graph:
 def _differentiate(original: JaxprEqn, *args: Any) -> list[Any]:
     primals, directions = args[: len(original.invars)], list(args[len(original.invars) :])
 
-    def call(inexact: list[Any]) -> list[Any]:
-        operands = _interleave(primals, inexact, lambda x: x)
-        return _only_inexact(_compat.bind(original.primitive, operands, original.params))
+    def call(inexact: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _compat.bind(original.primitive, _interleave(primals, inexact, lambda x: x), original.params)
+        return _only_inexact(results), list(results)
 
     if original.primitive.name == "custom_jvp_call":
-        return jax.jvp(call, (_only_inexact(primals),), (directions,))[1]
-    return jax.vjp(call, _only_inexact(primals))[1](directions)[0]
+        _, tangents, results = jax.jvp(call, (_only_inexact(primals),), (directions,), has_aux=True)
+        return [*results, *tangents]
+    _, pull, results = jax.vjp(call, _only_inexact(primals), has_aux=True)
+    return [*results, *pull(directions)[0]]

@@ -24,6 +24,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from pulsejax import _compat
+from pulsejax._trace.batching import batch_first
 from pulsejax._trace.graph import Eqn
 
 Leaves = list[jax.Array]
@@ -121,7 +122,7 @@ def _merged(
         return combine(*captured, *_row(levels, 2 * k), *block)
 
     block = lax.fori_loop(np.int32(0), _level(count), merge, item)
-    return block, _joined(combine, captured, count, levels, block)
+    return jax.tree.map(batch_first, (block, _joined(combine, captured, count, levels, block)))
 
 
 @_merged.defjvp
@@ -135,6 +136,6 @@ def _merged_jvp(combine: Combine, primals: tuple[Any, ...], tangents: tuple[Any,
 
         merges = jnp.arange(_TOP, dtype=np.int32) < _level(count)
         block, _ = lax.scan(visit, item, (merges, [lax.slice_in_dim(x, 0, None, 2) for x in levels]))
-        return block, _joined(combine, captured, count, levels, block)
+        return jax.tree.map(batch_first, (block, _joined(combine, captured, count, levels, block)))
 
     return jax.jvp(merged, primals, tangents)

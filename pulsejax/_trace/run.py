@@ -14,6 +14,7 @@ from pulsejax import _compat
 from pulsejax._frontends.wide_integers import fits_p
 from pulsejax._index.describe import Pattern
 from pulsejax._index.expr import Expr
+from pulsejax._trace.batching import batch_first
 from pulsejax._trace.graph import Eqn, Graph, Var, map_param, param_leaves, param_varies
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
@@ -79,9 +80,12 @@ class Runner:
 
         def guarded(real: Any, *xs: Any) -> list[Any]:
             zeros = [jnp.zeros(self.sized(v.shape), v.dtype) for v in eqn.outputs]
-            return lax.cond(real.any(), lambda: rebind(eqn, xs), lambda: zeros)
+            return list(map(batch_first, lax.cond(real.any(), lambda: rebind(eqn, xs), lambda: zeros)))
 
-        call = jax.custom_jvp(lambda real, *xs: Runner(real=real).graph(eqn.params["call_jaxpr"], xs))
+        @jax.custom_jvp
+        def call(real: Any, *xs: Any) -> list[Any]:
+            return list(map(batch_first, Runner(real=real).graph(eqn.params["call_jaxpr"], xs)))
+
         call.defjvp(lambda xs, tangents: jax.jvp(functools.partial(guarded, xs[0]), xs[1:], tangents[1:]))
         return call(self.real, *args)
 

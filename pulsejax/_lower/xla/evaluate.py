@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define.arrays import Array, highest_in_batch
+from pulsejax._define.arrays import Array
 from pulsejax._index.coords import coordinates, unending
 from pulsejax._index.expr import Atom, atoms, evaluate, leaves
 from pulsejax._index.intervals import INT32, as_comparison
@@ -22,6 +22,7 @@ from pulsejax._lower.rings import RingRead, RingWrite
 from pulsejax._lower.xla import forms, guards
 from pulsejax._lower.xla.identities import needs_barrier
 from pulsejax._plan.delays import Delays
+from pulsejax._trace.batching import highest_in_batch
 from pulsejax._trace.run import is_hazardous
 
 _LINEAR = (nodes.Buffer, nodes.Select, nodes.Pick, forms.InLayout, forms.Columns, RingRead, RingWrite)
@@ -66,7 +67,8 @@ class Evaluator:
             reads = {k: read for k, read in enumerate(tile.inputs) if _may_be_absent(read)}
             grids = {k: Grid(self._presence.of(read), read.shape) for k, read in reads.items()}
             flags = {k: self[grid] for k, grid in grids.items() if grid.formula != 1}
-        return guards.guarded(lambda node, xs: forms.compute(node, *result_type(key), xs), tile.node, inputs, flags)
+        node, safe = guards.guarded(tile.node, inputs, flags)
+        return forms.compute(node, *result_type(key), safe)
 
     def _inside(self, body: Body, scalars: Mapping[Atom, Any]) -> tuple[Array, ...]:
         inner = Evaluator(

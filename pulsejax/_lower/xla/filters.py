@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pulsejax._define.arrays import Array, highest_in_batch, window
+from pulsejax._define.arrays import Array, window
 from pulsejax._index.expr import ge
 from pulsejax._ir.nodes import Convolution, Node, Pick
 from pulsejax._ir.ops import Sliding
 from pulsejax._ir.steps import Grid, Kept, Key, Read, Store, Temporary, Tile, Tiles, Written
 from pulsejax._ir.values import Value
+from pulsejax._trace.batching import in_any_stream
 
 _FEWEST_TAPS = 4096
 _BLOCKS = (*range(256, 31, -1), *range(257, 513))  # the best first
@@ -157,6 +158,6 @@ def partitioned(found: Filter, shape: tuple[int, ...], inputs: Sequence[Any]) ->
         spec, x, kernel, found.taps - block, block, frames
     )
     # A transform turns an infinity, or a number near it, into NaN.
-    is_spoilt = highest_in_batch((~jnp.isfinite(y)).any().astype(np.int32))
-    y = lax.cond(is_spoilt != 0, lambda: _directly(spec, x, kernel, 0, found.taps, frames), lambda: y)
+    is_spoilt = in_any_stream((~jnp.isfinite(y)).any())
+    y = lax.cond(is_spoilt, lambda: _directly(spec, x, kernel, 0, found.taps, frames), lambda: y)
     return (y, (jnp.asarray(remembering[1], np.int32), spectra[:, count:])) if remembering else y

@@ -225,4 +225,4 @@ def _(node: Doubling, xs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
         taps, strides = ([n if axis == node.axis else 1 for axis in range(x.ndim)] for n in (node.taps, node.stride))
         return lax.reduce_window(x, node.monoid.identity(x.dtype), reductions.COMBINE[node.monoid], taps, strides)
 
-    return jax.jvp(pooled, xs, tangents)
+    return _doubling(node, *xs), jax.jvp(pooled, xs, tangents)[1]
