@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from pulsejax._define.arrays import where
 from pulsejax._errors import Line, PulsifyError, Reason
 from pulsejax._ir.monoids import is_inexact
 
@@ -31,7 +31,8 @@ def _gated(flag: Any, x: Any) -> Any:
 
 @functools.partial(_gated.defjvp, symbolic_zeros=True)
 def _(xs: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return xs[1], tangents[1] if isinstance(tangents[1], SymbolicZero) else where(xs[0], tangents[1], 0)
+    (flag, x), (_, tangent) = xs, tangents
+    return x, tangent if isinstance(tangent, SymbolicZero) else lax.select(flag, tangent, lax.full_like(tangent, 0))
 
 
 def watched(check: Callable[[], None], x: Any) -> Any:
