@@ -111,6 +111,14 @@ def test_auto_leaves_large_products_to_xla_where_it_has_cores():
     assert [engine.is_outpaced(streams, cores) for streams, cores in [(1, 8), (256, 1), (256, 8)]] == [0, 0, 1]
 
 
+def test_auto_does_not_take_a_long_cache_for_a_large_product():
+    def causal(x):
+        return jax.nn.softmax(jnp.where(jnp.tri(len(x), dtype=bool), x @ x.T, -jnp.inf)) @ x
+
+    model = pulsify(causal, 1, max_length=32768).bind(np.ones((1, 64), "f"))
+    assert not model._engines.named("native").is_outpaced(1, cores=8)
+
+
 def test_auto_leaves_hundreds_of_transforms_to_xla():
     model = pulsify(lambda x: abs(jnp.fft.rfft(x)), 1).bind(np.ones((1, 512), "f"))
     assert [model._engines.named("native").is_outpaced(streams, 1) for streams in (8, 256)] == [False, True]

@@ -123,7 +123,8 @@ class _Generator:
                 f"tile {list(plan.tile)} lanes {plan.lane_axis} stores {len(step.stores)}",
             ]
         )
-        weights = {view for view in step.views if view.buffer.values is not None}
+        # Constants of int32 are positions, such as those of a cache's keys.
+        weights = {view for view in step.views if view.buffer.values is not None and view.dtype != np.int32}
         read = sum(min(view.footprint, view.buffer.size) * view.dtype.itemsize for view in weights)
         return Part(description, plan.cost, read, origin is not None and origin.name == "fft")
 
