@@ -23,8 +23,10 @@ Flags: TypeAlias = Mapping[int, Array]  # by the input's place, for those with e
 
 
 def guarded(node: nodes.Node, inputs: Sequence[Any], flags: Flags) -> tuple[nodes.Node, Sequence[Any]]:
+    if not flags:
+        return node, inputs
     others = [x for k, y in enumerate(inputs) if k not in flags for x in jax.tree.leaves(y) if may_have_tangent(x)]
-    if not flags or not (others or any(may_have_tangent(inputs[k]) for k in flags)):
+    if not (others or any(may_have_tangent(inputs[k]) for k in flags)):
         return node, inputs
     is_call = isinstance(node, nodes.Call)
     safe = dict(zip(flags, _filled(is_call, [inputs[k] for k in flags], list(flags.values()), others), strict=True))

@@ -4,7 +4,7 @@ Offline, a slice between the two operations stops that. A tile needs no slice, s
 """
 
 from pulsejax._ir.ops import is_made_by, primitive_of
-from pulsejax._ir.values import Value
+from pulsejax._ir.values import Value, ancestors
 
 _EXPONENTIALS = ("exp", "exp2", "pow")
 _SQUARES = ("mul", "square", "integer_pow")
@@ -25,11 +25,4 @@ def needs_barrier(value: Value) -> bool:
 
 
 def _comes_from(value: Value, names: tuple[str, ...]) -> bool:
-    pending, seen = [value], {value}
-    while pending:
-        if is_made_by(x := pending.pop(), *names):
-            return True
-        if x.op.moves:
-            pending += (sources := [y for y in x.operands if y not in seen])
-            seen.update(sources)
-    return False
+    return any(is_made_by(x, *names) for x in ancestors([value], through=lambda x: x.op.moves))
